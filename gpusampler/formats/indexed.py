@@ -1,0 +1,214 @@
+"""The `.bin`/`.idx` pairs of DeepSpeed and Megatron: rows of numbers, of any lengths.
+
+`.bin` holds the rows, concatenated. `.idx` is little-endian and unpadded:
+
+    magic, u64 version, u8 dtype code, u64 N, u64 D,
+    i32 sizes[N], i64 byte offsets[N], i64 documents[D], and in some of Megatron's, i8 modes[N]
+
+Two files cannot be replaced in one step, so the writer puts `.bin.new` and then `.idx.new` beside them
+before it renames both. While `.idx.new` exists the new pair is complete, and the reader takes it.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .atomic import atomic_write, sync_folder
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")
+_DEEPSPEED = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<u2", 7: "<u4", 8: "<u8"}
+_MEGATRON = {**_DEEPSPEED, 6: "<f8", 7: "<f4", 8: "<u2"}
+_LONGEST_ROW = 2**31 - 1
+_CHUNK = 1 << 15  # rows checked at a time: the temporaries stay in the cache
+
+
+class IndexedFile:
+    """A checked pair. `path` may end in `.bin`, in `.idx` or in neither.
+
+    `sizes` holds the length of each row, as int32. `values` holds all rows, concatenated, in the file's
+    dtype; it is mapped copy-on-write, so writing to it never reaches the file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.bin_path, self.idx_path = _current_pair(path)
+        self.sizes, dtypes = _read_index(self.idx_path)
+        count = int(self.sizes.sum(dtype=np.int64))
+        dtype = _dtype_that_fills(self.bin_path, count, dtypes)
+        self.values: NDArray[Any] = (
+            np.asarray(np.memmap(self.bin_path, dtype, "c", shape=count)) if count else np.empty(0, dtype)
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+
+def read_sizes(path: str | os.PathLike[str]) -> NDArray[np.int32]:
+    """Return the length of each row. The `.bin` is never mapped and may be absent; if present, it must fit."""
+    bin_path, idx_path = _current_pair(path)
+    sizes, dtypes = _read_index(idx_path)
+    if bin_path.exists():
+        _dtype_that_fills(bin_path, int(sizes.sum(dtype=np.int64)), dtypes)
+    return sizes
+
+
+def indexed_exists(path: str | os.PathLike[str]) -> bool:
+    """Tell whether `path` names a pair that has an index."""
+    return _current_pair(path)[1].is_file()
+
+
+def write_indexed(path: str | os.PathLike[str], values: ArrayLike, sizes: ArrayLike) -> None:
+    """Write the integers `values`, in their own dtype, as rows of the lengths `sizes`.
+
+    A kill or a full disk leaves the old pair or the new one. A path takes one writer at a time.
+    """
+    flat, lengths = np.asarray(values), np.asarray(sizes)
+    for name, array in (("values", flat), ("sizes", lengths)):
+        if array.dtype.kind not in "iu" and array.size:
+            raise TypeError(f"{name} must be integers to go in a .bin/.idx pair; found {array.dtype}")
+        if array.ndim != 1:
+            raise ValueError(f"{name} must have one dimension; found shape {list(array.shape)}")
+    if lengths.size and not 0 <= lengths.min() <= lengths.max() <= _LONGEST_ROW:
+        raise ValueError(f"sizes must be from 0 to 2^31 - 1; found {lengths.min()} to {lengths.max()}")
+    lengths = lengths.astype("<i4")
+    if (total := lengths.sum(dtype=np.int64)) != flat.size:
+        raise ValueError(f"sizes must add up to the number of values, {flat.size}; found {total}")
+
+    dtype = flat.dtype.newbyteorder("<") if flat.dtype.kind in "iu" else np.dtype("<i8")
+    code = next(code for code, name in _DEEPSPEED.items() if np.dtype(name) == dtype)
+    offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
+    documents = np.array([0, len(lengths)], "<i8")
+
+    bin_path, idx_path = _pair(path)
+    _publish(bin_path, idx_path)
+    try:
+        with atomic_write(_staged(bin_path)) as file:
+            file.write(np.ascontiguousarray(flat, dtype).data)
+        with atomic_write(_staged(idx_path)) as file:
+            file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(documents)))
+            for part in (lengths, offsets.astype("<i8", copy=False), documents):
+                file.write(part.data)
+    except BaseException:
+        if not _staged(idx_path).exists():
+            _staged(bin_path).unlink(missing_ok=True)
+        raise
+    _publish(bin_path, idx_path)
+
+
+def _pair(path: str | os.PathLike[str]) -> tuple[Path, Path]:
+    name = os.fspath(path)
+    stem = name[:-4] if name.endswith((".bin", ".idx")) else name
+    return Path(stem + ".bin"), Path(stem + ".idx")
+
+
+def _staged(path: Path) -> Path:
+    return path.with_name(path.name + ".new")
+
+
+def _current_pair(path: str | os.PathLike[str]) -> tuple[Path, Path]:
+    """The files to read: the staged ones, if a writer was stopped after it had completed them."""
+    bin_path, idx_path = _pair(path)
+    if not _staged(idx_path).exists():
+        return bin_path, idx_path
+    return _staged(bin_path) if _staged(bin_path).exists() else bin_path, _staged(idx_path)
+
+
+def _publish(bin_path: Path, idx_path: Path) -> None:
+    """Move a complete staged pair into place, if there is one."""
+    if not _staged(idx_path).exists():
+        return
+    idx_path.unlink(missing_ok=True)  # other readers must never see the old index with the new rows
+    if _staged(bin_path).exists():
+        os.replace(_staged(bin_path), bin_path)
+    os.replace(_staged(idx_path), idx_path)
+    sync_folder(idx_path.parent)
+
+
+def _size(path: Path) -> int:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path}: no such file")
+    return path.stat().st_size
+
+
+def _read_index(path: Path) -> tuple[NDArray[np.int32], list[np.dtype[Any]]]:
+    """Return the row lengths, and the dtypes that agree with the index, DeepSpeed's first."""
+    length = _size(path)
+    with open(path, "rb") as file:
+        header = file.read(_HEADER.size)
+        if not _MAGIC.startswith(header[: len(_MAGIC)]):
+            raise ValueError(
+                f"{path}: not a memory-mapped index of DeepSpeed or Megatron: "
+                f"it must start with {_MAGIC!r}; found {header[: len(_MAGIC)]!r}"
+            )
+        if len(header) < _HEADER.size:
+            raise ValueError(f"{path}: truncated: the header takes {_HEADER.size} bytes; found {length}")
+        _, version, code, rows, documents = _HEADER.unpack(header)
+        if version != 1:
+            raise ValueError(f"{path}: the format version must be 1; found {version}")
+        if code not in _DEEPSPEED:
+            raise ValueError(f"{path}: the dtype code must be from 1 to 8; found {code}")
+        needed = _HEADER.size + 12 * rows + 8 * documents
+        if length not in (needed, needed + rows):
+            raise ValueError(
+                f"{path}: {'truncated' if length < needed else 'damaged'}: the header claims {rows} rows "
+                f"and {documents} documents, which take {needed} bytes; found {length}"
+            )
+        sizes = np.fromfile(file, "<i4", rows)
+        if rows and sizes.min() < 0:
+            row = int(np.argmax(sizes < 0))
+            raise ValueError(f"{path}: row {row} has a negative length, {sizes[row]}")
+
+        # Only Megatron appends modes. Without them, code 7 is four bytes wide either way: DeepSpeed's wins.
+        tables = (_DEEPSPEED, _MEGATRON) if length == needed else (_MEGATRON,)
+        dtypes = list(dict.fromkeys(np.dtype(table[code]) for table in tables))
+        before = 0
+        for start in range(0, rows, _CHUNK):
+            part = sizes[start : start + _CHUNK].astype(np.int64)
+            offsets = np.fromfile(file, "<i8", len(part))
+            dtypes = _dtypes_that_tile(path, dtypes, start, before, part, offsets)
+            before += int(part.sum())
+    return sizes, dtypes
+
+
+def _dtypes_that_tile(
+    path: Path,
+    dtypes: list[np.dtype[Any]],
+    start: int,
+    before: int,
+    sizes: NDArray[np.int64],
+    offsets: NDArray[np.int64],
+) -> list[np.dtype[Any]]:
+    """Keep the dtypes under which each row from `start` on begins where the one before it ends."""
+    gaps = np.diff(offsets)
+    kept = [
+        dtype
+        for dtype in dtypes
+        if int(offsets[0]) == before * dtype.itemsize and np.array_equal(gaps, sizes[:-1] * dtype.itemsize)
+    ]
+    if kept:
+        return kept
+    firsts = np.cumsum(sizes) - sizes + before
+    row, width = max((int(np.argmax(offsets != firsts * d.itemsize)), d.itemsize) for d in dtypes)
+    raise ValueError(
+        f"{path}: damaged: row {start + row} must start at byte {firsts[row] * width}, "
+        f"where the rows before it end; found {offsets[row]}"
+    )
+
+
+def _dtype_that_fills(path: Path, count: int, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+    """The first of `dtypes` of which `count` values make up the whole `.bin` at `path`."""
+    length = _size(path)
+    for dtype in dtypes:
+        if count * dtype.itemsize == length:
+            return dtype
+    needed = count * dtypes[0].itemsize
+    raise ValueError(
+        f"{path}: {'truncated' if length < needed else 'does not match its index'}: "
+        f"the index lists {count} values of {dtypes[0].name}, which take {needed} bytes; found {length}"
+    )
