@@ -50,7 +50,7 @@ class IndexedFile:
 
 
 def read_sizes(path: str | os.PathLike[str]) -> NDArray[np.int32]:
-    """Return the length of each row. The `.bin` is never mapped and may be absent; if present, it must fit."""
+    """Return the length of each row. The `.bin` is not read and may be absent; if present, it must fit."""
     bin_path, idx_path = _current_pair(path)
     sizes, dtypes = _read_index(idx_path)
     if bin_path.exists():

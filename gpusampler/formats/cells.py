@@ -1,0 +1,186 @@
+"""Cells of text to numbers: exactly, a whole column at a time, and with an error for every doubt."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from .columns import BadFile, show
+from .text import decode
+
+Place = Callable[[int], str]
+"""Gives the words that locate value i in its file, such as "row 7, column 'loss'"."""
+
+_PADDING = " \t\u00a0\u202f\u2009\ufeff\u200b"
+_INTEGER = r"-?[0-9]+"
+_MISSING = re.compile(
+    r"|[-\u2013\u2014?.]+|[-+]?nan|<?na>?|n[./ ]a\.?|null|none|nil|undefined|tbd"
+    r"|#n/a|#[a-z/0]+[!?]|#{3,}|\\n",
+    re.IGNORECASE,
+)
+_NUMBER_LIKE = re.compile(
+    r"[^\w#]{0,4}(?:\d[\d.,'\u2019\s]*(?:e[-+]?\d+)?|inf|infinity)[^\w]{0,4}", re.IGNORECASE
+)
+_TWO_READINGS = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}"
+
+
+def _spelling(mark: str) -> str:
+    """The pattern of a number whose decimal mark is `mark`, with or without thousands separators."""
+    group = "[{}'\u2019 \u00a0\u202f\u2009]".format("," if mark == "." else ".")
+    whole = f"(?:[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[0-9]+)"
+    return f"-?(?:(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?|(?i:inf|infinity))"
+
+
+def is_missing(cell: str) -> bool:
+    """Tell whether `cell` is empty, or one of the words that stand for no value."""
+    return bool(_MISSING.fullmatch(cell))
+
+
+def looks_numeric(cell: str) -> bool:
+    """Tell whether `cell` was meant as a number. "5%" counts, though `to_numbers` refuses it."""
+    return len(cell) < 400 and bool(_NUMBER_LIKE.fullmatch(cell))
+
+
+def mostly_numeric(cells: list[str]) -> bool:
+    """Tell whether a column with these cells is one of numbers, even if some are broken."""
+    numbers = sum(map(looks_numeric, cells))
+    return numbers > 0 and 3 * numbers >= sum(not is_missing(cell) for cell in cells)
+
+
+def decimal_mark(cells: list[str]) -> str | None:
+    """The decimal mark that `cells` prove a file to use, if they prove exactly one."""
+    proofs = (cell for cell in cells if len(cell) < 40 and not re.fullmatch(_TWO_READINGS, cell))
+    marks = {found[1] for cell in proofs if (found := re.fullmatch(r"-?[0-9]+([.,])[0-9]+", cell))}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def to_numbers(
+    cells: Any, place: Place, *, mark: str | None = None, semicolons: bool = False
+) -> NDArray[Any]:
+    """Convert a chunked array of text to int64, uint64 or, unless all are written as integers, float64.
+
+    `mark` is the decimal mark that the file is known to use. It and `semicolons`, which says that the
+    file's delimiter is one, settle cells such as 1.234 and 1,234 where the column itself does not.
+    """
+    if len(cells) == 0:
+        raise BadFile("it holds no values")
+    values = None if semicolons or mark == "," else _cast(cells)
+    if values is None or (values.dtype.kind == "f" and not (np.abs(values) < 2**53).all()):
+        cells = _respell(_tidy(cells), place, mark, semicolons)
+        values = _cast(cells)
+        assert values is not None, "every cell was checked"
+        _check_exact(values, cells, place)
+    return values
+
+
+def first_true(mask: Any) -> int | None:
+    """The position of the first true element of an Arrow array."""
+    position: int = pc.index(mask, True).as_py()
+    return None if position < 0 else position
+
+
+def to_numpy(column: Any) -> NDArray[Any]:
+    """Copy the chunks of a column without nulls into one writable array."""
+    return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in column.chunks])
+
+
+def _cast(cells: Any) -> NDArray[Any] | None:
+    """Convert plainly written numbers. Arrow would read 0xFF as an integer, so letters rule integers out."""
+    texts = (chunk.buffers()[2] for chunk in cells.chunks)
+    letters = any(text and np.frombuffer(text, np.uint8).max() > ord("9") for text in texts)
+    for dtype in [pa.float64()] if letters else [pa.int64(), pa.uint64(), pa.float64()]:
+        try:
+            values = to_numpy(cells.cast(dtype))
+        except pa.ArrowInvalid:
+            continue
+        # Arrow takes "+5" only as a float; such a column is tidied first, and comes out as integers.
+        signed = dtype == pa.float64() and pc.any(pc.starts_with(cells, "+")).as_py()
+        return None if signed else values
+    return None
+
+
+def _matches(cells: Any, pattern: str) -> Any:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
+
+
+def _tidy(cells: Any) -> Any:
+    """Return the cells as strings without padding, plus signs or typeset minus signs."""
+    try:
+        cells = cells.cast(pa.string())
+    except pa.ArrowInvalid:
+        cells = pa.chunked_array([[decode(cell) for cell in chunk.to_pylist()] for chunk in cells.chunks])
+    cells = pc.utf8_trim(cells, _PADDING)
+    if pc.any(pc.ends_with(cells, '"')).as_py():  # Arrow leaves the quotes of a cell that is padded
+        cells = pc.replace_substring_regex(cells, '^" *(.*?) *"$', r"\1")
+    if pc.all(pc.string_is_ascii(cells)).as_py() is False:
+        cells = pc.replace_substring(cells, "\u2212", "-")
+    if pc.any(pc.starts_with(cells, "+")).as_py():
+        cells = pc.replace_substring_regex(cells, r"^\+([^-+])", r"\1")
+    return cells
+
+
+def _respell(cells: Any, place: Place, mark: str | None, semicolons: bool) -> Any:
+    """Find the one way of writing numbers that fits every cell, and rewrite them plainly."""
+    misfits = {m: first_true(pc.invert(_matches(cells, _spelling(m)))) for m in ".,"}
+    fitting = [m for m, row in misfits.items() if row is None]
+    if not fitting:
+        bad = max(row for row in misfits.values() if row is not None)
+        raise BadFile(f"{place(bad)}: {_fault(cells[bad].as_py())}")
+    if len(fitting) == 2 and (row := first_true(_matches(cells, _TWO_READINGS))) is not None:
+        fitting = [_settle(cells, row, place, mark, semicolons)]
+
+    separators = "[^-+0-9a-zA-Z" + fitting[0] + "]"
+    if pc.any(pc.match_substring_regex(cells, separators)).as_py():
+        cells = pc.replace_substring_regex(cells, separators, "")
+    return pc.replace_substring(cells, ",", ".") if fitting[0] == "," else cells
+
+
+def _settle(cells: Any, row: int, place: Place, mark: str | None, semicolons: bool) -> str:
+    """Return the decimal mark of a column in which every separator could also be for thousands."""
+    cell = cells[row].as_py()
+    found = "," if "," in cell else "."
+    if mark is not None:
+        trusted = found == mark
+    elif found == ",":
+        trusted = semicolons
+    else:  # among semicolons, 512 beside 1.024 suggests thousands
+        trusted = not semicolons or first_true(_matches(cells, _INTEGER)) is None
+    if not trusted or pc.any(pc.match_substring(cells, "." if found == "," else ",")).as_py():
+        raise BadFile(
+            f"{place(row)}: {show(cell)} could be {cell.replace(',', '.')} or {cell.replace(found, '')}; "
+            "save the numbers without thousands separators, and with decimal points"
+        )
+    return found
+
+
+def _fault(cell: str) -> str:
+    if not cell:
+        return "the cell is empty, and every sample needs a value"
+    if is_missing(cell):
+        return f"the value is missing ({show(cell)}), and every sample needs one"
+    if len(cell) < 400 and any(re.fullmatch(_spelling(m), cell) for m in ".,"):
+        return f"{show(cell)} uses another decimal mark than the rows above it"
+    return f"{show(cell)} is not a number"
+
+
+def _check_exact(values: NDArray[Any], cells: Any, place: Place) -> None:
+    """Raise if conversion to float64 changed a number that is written as an integer, or overflowed."""
+    if values.dtype.kind != "f" or not (large := np.abs(values) >= 2**53).any():
+        return
+    doubtful = pc.or_(_matches(cells, _INTEGER), pa.array(np.isinf(values)))
+    for row in np.flatnonzero(large & to_numpy(doubtful)).tolist():
+        cell = cells[row].as_py()
+        if np.isinf(values[row]):
+            if "inf" not in cell.lower():
+                raise BadFile(f"{place(row)}: {show(cell)} is too large for float64")
+        elif f"{abs(values[row]):.0f}" != cell.lstrip("-0"):
+            raise BadFile(
+                f"{place(row)}: no 64-bit type holds both the integer {show(cell)}, exactly, "
+                "and the other values"
+            )

@@ -1,0 +1,124 @@
+"""Finding a delimited table's delimiter, header and first row of values.
+
+Rows are only ever skipped above a header, or as comments at the top. Wherever a row could be either a
+title or a broken value, it is taken as a value, so that reading it fails and nothing shifts.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Container
+
+from .cells import is_missing, looks_numeric, mostly_numeric
+from .columns import BadFile, plain, show
+from .rows import MOST_COLUMNS, Row, sample_rows
+
+NO_DELIMITER = "\x1f"  # that of a single column: Arrow needs some character
+_DELIMITERS = "\t;|,"  # the earliest wins a tie, since commas can be decimal
+
+
+class Layout:
+    """One reading of a table's first `rows`.
+
+    `rows[first:]` are values, each of `width` cells. `header` is the position of the header, or None.
+    Rows that start at an offset in `barred` cannot be a header unless they name `column`.
+    """
+
+    def __init__(
+        self, delimiter: str, rows: list[Row], column: str | None, barred: Container[int] = ()
+    ) -> None:
+        self.delimiter, self.rows = delimiter, rows
+        split = [row for row in rows if len(row.cells) > 1 and row.reach and not row.is_comment]
+        split = [row for row in split if row.has_number] or split
+        widths = Counter(len(row.cells) for row in split)
+        self.width = max(widths, key=lambda width: (widths[width], width), default=1)
+        # Rows may end in a delimiter that the header lacks, or the other way round.
+        self._reach = max((row.reach for row in split if len(row.cells) == self.width), default=1)
+        self._numbers_start = next((i for i, row in enumerate(rows) if self._holds_values(row)), len(rows))
+
+        named = None if column is None else self._named_header(column)
+        self.header = self._likely_header(barred) if named is None else named
+        if self.header is None:
+            self.first = next((i for i, row in enumerate(rows) if not row.is_comment), len(rows))
+        else:
+            self.first = self.header + 1
+        misfits = sum(not self._holds_values(row) for row in rows[self.first :] if row.reach)
+        self.merit = (named is not None, self.header is not None, -misfits)
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each column, empty where the file gives none."""
+        names = [] if self.header is None else self.rows[self.header].names
+        return (names + [""] * self.width)[: self.width]
+
+    def columns(self, start: int) -> list[list[str]]:
+        """The sampled cells of each column, from row `start` on."""
+        body = [row.cells for row in self.rows[start:] if len(row.cells) == self.width]
+        return [[cells[i] for cells in body] for i in range(self.width)]
+
+    def _holds_values(self, row: Row) -> bool:
+        return len(row.cells) == self.width and row.has_number and not row.is_comment
+
+    def _fits(self, row: Row) -> bool:
+        return len(row.cells) >= self._reach and 0 < row.reach <= self.width
+
+    def _named_header(self, column: str) -> int | None:
+        rows = self.rows[: self._numbers_start + 1] if looks_numeric(column) else self.rows
+        wanted = plain(column)
+        found = [i for i, row in enumerate(rows) if self._fits(row) and wanted in map(plain, row.names)]
+        return min(found, key=lambda i: (rows[i].reach < self._reach, rows[i].is_comment), default=None)
+
+    def _likely_header(self, barred: Container[int]) -> int | None:
+        rows, start = self.rows, self._numbers_start
+        if self.width > 1 and rows[start:] and rows[start].cells == ["", *map(str, range(self.width - 1))]:
+            return start  # pandas numbers the columns that have no name
+        numeric = [mostly_numeric(cells) for cells in self.columns(start)]
+
+        def could_be_header(row: Row) -> bool:
+            broken = any(cell and (is_missing(cell) or re.match(r"\W?\d", cell)) for cell in row.cells)
+            names_numbers = any(name and is_numeric for name, is_numeric in zip(row.names, numeric))  # noqa: B905
+            fits = self._fits(row) and row.offset not in barred
+            return fits and not broken and (names_numbers or not any(numeric))
+
+        found = [i for i, row in enumerate(rows[:start]) if could_be_header(row)]
+        found = [i for i in found if not rows[i].is_comment] or found[-1:]
+        if not found:
+            return None
+        found = [i for i in found if i >= self._paragraph_start(found[-1])]
+        return next((i for i in found if not self._is_title(rows[i])), found[-1])
+
+    def _is_title(self, row: Row) -> bool:
+        return row.reach < self._reach if self._reach > 1 else len(row.cells[0].split()) > 1
+
+    def _paragraph_start(self, position: int) -> int:
+        return next((i + 1 for i in reversed(range(position)) if not self.rows[i].reach), 0)
+
+    def rows_touching_header(self) -> list[Row]:
+        """The skipped rows, comments aside, that no empty row separates from the header."""
+        header = self.header or 0
+        return [row for row in self.rows[self._paragraph_start(header) : header] if not row.is_comment]
+
+    def check_skipped_rows(self) -> None:
+        """Raise if a row above the header could be one of values."""
+        touching = self.rows_touching_header()
+        for number, row in enumerate(self.rows[: self.header or 0], 1):
+            only_numbers = row.reach and all(looks_numeric(cell) for cell in row.cells if cell)
+            if only_numbers or (row in touching and self._holds_values(row) and row.reach >= self._reach):
+                raise BadFile(
+                    f"row {self.first} ({show(' '.join(self.names))}) is text among numbers: it cannot be "
+                    f"the header, since row {number} above it holds values"
+                )
+
+
+def sniff(data: bytes, column: str | None, *, quoted: bool) -> Layout:
+    """Return the reading of `data` that finds a header, and then leaves the fewest rows unexplained."""
+    layouts = [Layout(d, sample_rows(data, d, quoted=quoted), column) for d in _DELIMITERS]
+    split = {row.offset for layout in layouts for row in layout.rows if row.reach > 1}
+    layouts = [layout for layout in layouts if layout.width > 1]
+    layouts.append(Layout(NO_DELIMITER, sample_rows(data, NO_DELIMITER, quoted=quoted), column, split))
+    layout = max(layouts, key=lambda layout: layout.merit)
+    if layout.width > MOST_COLUMNS:
+        raise BadFile(f"its rows have more than {MOST_COLUMNS} cells; a metric has one row a sample")
+    layout.check_skipped_rows()
+    return layout

@@ -1,0 +1,165 @@
+"""`load_metric`: from a path to its reader, and from the reader's array to a tensor."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .arrays import check_shape, read_npy, read_npz
+from .columns import BadFile, choose, listing, reading
+from .folder import file_name, is_analysis_folder, metric_file, read_manifest
+from .indexed import IndexedFile, indexed_exists, read_sizes
+from .tensors import read_pt
+
+_PARQUET = (".parquet", ".pq")
+_JSON = (".jsonl", ".ndjson", ".json")
+_DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".dat", "")
+_PER_SAMPLE = "_sample_to_metric"  # how DeepSpeed's analyzer ends the names of its files
+_TOTAL = "_metric_value"
+_BY_VALUE = ("_index_to_metric", "_index_to_sample", "_index_to_sample_percentile_merged")
+
+
+def load_metric(path: str | os.PathLike[str], column: str | None = None) -> torch.Tensor:
+    """Return a file's values in row order, as a one-dimensional CPU tensor of the file's dtype.
+
+    `path` is a `.npy`, `.npz` or `.pt` file, a folder that `analyze` wrote, a `.bin`/`.idx` pair of DeepSpeed
+    or Megatron or, with the `tables` extra, a Parquet, CSV, TSV or JSON Lines file or a folder of Parquet
+    shards. `column` names the column, array or metric, and is needed if several hold numbers.
+
+    A `.npy` in this machine's byte order is mapped, not read. Writing to the tensor never changes the file.
+
+    No value is ever dropped or guessed: a broken or ambiguous file is a `ValueError` that names the file,
+    the row and the cause.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a Path; found {type(path).__name__}")
+    if not isinstance(column, str | None):
+        raise TypeError(f"column must be a name or None; found {column!r} ({type(column).__name__})")
+    if not os.fspath(path):
+        raise ValueError("path must not be empty")
+    source = Path(os.path.expanduser(path))
+    with reading(source):
+        values = _read(source, column)
+    if isinstance(values, torch.Tensor):
+        return values
+    # By size, not by name: torch knows only one of the two C types that NumPy calls uint64.
+    native = np.dtype(f"{values.dtype.kind}{values.dtype.itemsize}")
+    values = np.require(values, native, ["C", "ALIGNED", "WRITEABLE"]).view(native)
+    if native.kind == "b" and values.view(np.uint8).max() > 1:
+        raise ValueError(f"{source}: damaged: it holds booleans that are neither 0 nor 1")
+    return torch.from_numpy(values)
+
+
+def _read(path: Path, column: str | None) -> NDArray[Any] | torch.Tensor:
+    if path.is_dir():
+        return _read_folder(path, column)
+    if path.suffix in (".bin", ".idx") or (not path.exists() and indexed_exists(path)):
+        return _read_indexed(path, column)
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file or folder")
+    if not path.is_file():
+        raise BadFile("it must be a regular file or a folder")
+    with open(path, "rb") as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            raise BadFile("it is a Git LFS pointer, not the data; run git lfs pull")
+
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return _read_npy(path, column)
+    if suffix == ".npz":
+        return read_npz(path, column)
+    if suffix in (".pt", ".pth"):
+        return read_pt(path, column)
+    if suffix in _PARQUET:
+        _need_pyarrow(path)
+        from .parquet import read_parquet
+
+        return read_parquet(path, column)
+    inner = Path(path.stem).suffix.lower() if suffix == ".gz" else suffix
+    if inner in _JSON:
+        _need_pyarrow(path)
+        from .jsonl import read_jsonl
+
+        return read_jsonl(path, column)
+    if inner in _DELIMITED:
+        _need_pyarrow(path)
+        from .delimited import read_delimited
+
+        return read_delimited(path, column)
+    raise BadFile(
+        "the name must end in .npy, .npz, .pt, .bin, .idx, .parquet, .csv, .tsv, .txt or .jsonl; "
+        f"found {path.suffix!r}"
+    )
+
+
+def _need_pyarrow(path: Path) -> None:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise ImportError(f"{path}: reading tables needs pyarrow; run pip install 'gpusampler[tables]'")
+
+
+def _read_npy(path: Path, column: str | None) -> NDArray[Any]:
+    """Read a `.npy`. If it is a metric of the analysis in its folder, that analysis must vouch for it."""
+    manifest = read_manifest(path.parent) if is_analysis_folder(path.parent) else None
+    for name in manifest.kinds if manifest else ():
+        if file_name(name) == path.name:
+            return read_npy(metric_file(path.parent, name), None if column == name else column)
+    return read_npy(path, column)
+
+
+def _read_folder(folder: Path, column: str | None) -> NDArray[Any]:
+    if is_analysis_folder(folder):
+        path = metric_file(folder, column)
+        with reading(path):
+            return read_npy(path, None)
+
+    # Spark and pyarrow hide their own files behind these two characters.
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
+    if shards := [path for path in entries if path.suffix.lower() in _PARQUET and not path.is_dir()]:
+        if nested := [path.name for path in entries if path.is_dir() and any(path.glob("*.parquet"))]:
+            raise BadFile(f"it has more shards in {listing(nested)}, so the order of the rows is unknown")
+        _need_pyarrow(folder)
+        from .parquet import read_shards
+
+        return read_shards(shards, column)
+
+    if pairs := sorted([*folder.glob(f"*{_PER_SAMPLE}.idx"), *folder.glob(f"*/*{_PER_SAMPLE}.idx")]):
+        # Beside the final files lie those of each worker, in folders that are not named after a metric.
+        names = {path: path.stem.removesuffix(_PER_SAMPLE) for path in pairs}
+        if final := [path for path in pairs if path.resolve().parent.name == names[path]]:
+            path = final[choose([names[path] for path in final], [True] * len(final), column)]
+            with reading(path):
+                return _read_indexed(path, None)
+    raise BadFile(
+        "a folder must hold the output of analyze or of DeepSpeed's analyzer, or Parquet shards; "
+        f"found {listing([path.name for path in entries])}"
+    )
+
+
+def _read_indexed(path: Path, column: str | None) -> NDArray[Any]:
+    """Read a metric of DeepSpeed's, which has one value a row, or else the lengths of a corpus's rows."""
+    stem = path.stem if path.suffix in (".bin", ".idx") else path.name
+    if column is not None:
+        want_values = choose(["lengths", "values"], [True, True], column) == 1
+    elif stem.endswith(_BY_VALUE):
+        metric = stem[: stem.rindex("_index_to_")]
+        raise BadFile(f"its rows are distinct values, not samples; load {metric}{_PER_SAMPLE} beside it")
+    else:
+        want_values = stem.endswith((_PER_SAMPLE, _TOTAL))
+
+    if not want_values:
+        sizes = read_sizes(path)
+        check_shape(sizes.shape)
+        if column is not None or (sizes != 1).any():
+            return sizes
+    file = IndexedFile(path)
+    if len(file) > 1 and (odd := file.sizes != 1).any():
+        row = int(odd.argmax())
+        raise BadFile(f"row {row} holds {file.sizes[row]} values, and a metric has one a sample")
+    check_shape(file.values.shape)
+    return file.values

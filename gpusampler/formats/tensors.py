@@ -1,0 +1,106 @@
+"""Files of `torch.save`: a tensor, a list of numbers, or a dict of those."""
+
+from __future__ import annotations
+
+import mmap
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .arrays import check_shape, is_column
+from .columns import BadFile, choose, parsed_as, refuse_column
+
+_DTYPES = {
+    *(torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+}
+_NOT_PLAIN = (
+    "it is damaged, or holds more than tensors and plain numbers (a NumPy array, say). Other objects are "
+    "never unpickled, since that can run code; save a tensor"
+)
+
+
+def read_pt(path: Path, column: str | None) -> torch.Tensor:
+    """Load the file onto the CPU without running any code from it."""
+    length = path.stat().st_size
+    content = _load(path, length)
+    if isinstance(content, dict):
+        values = list(content.values())
+        names = [str(key) if isinstance(key, str | int) else type(key).__name__ for key in content]
+        content = values[choose(names, [len(values) == 1 or _is_numeric(v) for v in values], column)]
+    else:
+        refuse_column(column, "the file holds no dict")
+    if isinstance(content, list | tuple):
+        return _from_list(content)
+    if not isinstance(content, torch.Tensor):
+        raise BadFile(f"it must hold a tensor or a list of numbers; found {type(content).__name__}")
+    _check_tensor(content)
+    check_shape(content.shape)
+    if content.numel() * content.element_size() > length:
+        raise BadFile(
+            f"the tensor claims {content.numel()} values, more than the file's {length} bytes hold; "
+            "if it came from expand(), save tensor.contiguous()"
+        )
+    return content.detach().resolve_neg().reshape(-1).contiguous()
+
+
+def _load(path: Path, length: int) -> Any:
+    kind = "a file of torch.save, version 1.6 or later"
+    with open(path, "rb") as file, parsed_as(kind), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the pickle protocol
+        # torch allocates what an entry claims before it reads it, and lets a pickle call bytearray(n).
+        with zipfile.ZipFile(file) as archive:
+            if (claimed := sum(member.file_size for member in archive.infolist())) > length:
+                raise BadFile(f"damaged: its entries claim {claimed} bytes, and the file holds {length}")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if data.find(b"\nbytearray\n") >= 0:
+                raise BadFile(_NOT_PLAIN)
+        file.seek(0)
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise BadFile(_NOT_PLAIN) from None  # torch's own message advises loading it unsafely
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, int | float | torch.Tensor) for item in value)
+    return isinstance(value, torch.Tensor) and not value.is_nested and is_column(value.shape)
+
+
+def _check_tensor(tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise BadFile("the tensor must be dense and hold its values; found a sparse, nested or meta one")
+    if tensor.dtype not in _DTYPES:
+        raise BadFile(f"values must be ints or floats; found {tensor.dtype}")
+
+
+def _from_list(items: list[Any] | tuple[Any, ...]) -> torch.Tensor:
+    """Convert numbers, or one-element tensors, to the dtype that keeps each exactly."""
+    check_shape([len(items)])
+    numbers, dtypes = [], set()
+    for row, item in enumerate(items):
+        if isinstance(item, torch.Tensor):
+            _check_tensor(item)
+            if item.numel() != 1:
+                raise BadFile(f"row {row} must be one number; found shape {list(item.shape)}. Use torch.cat")
+        elif not isinstance(item, int | float):
+            raise BadFile(f"row {row} must be a number; found {type(item).__name__}")
+        numbers.append(item.item() if isinstance(item, torch.Tensor) else item)
+        dtypes.add(getattr(item, "dtype", None))
+
+    if len(dtypes) == 1 and None not in dtypes:
+        return torch.tensor(numbers, dtype=dtypes.pop(), device="cpu")
+    if all(isinstance(number, int) for number in numbers):
+        for dtype, low, high in ((torch.int64, -(2**63), 2**63), (torch.uint64, 0, 2**64)):
+            if low <= min(numbers) and max(numbers) < high:
+                return torch.tensor(numbers, dtype=dtype, device="cpu")
+    for row, number in enumerate(numbers):
+        if isinstance(number, int) and (number.bit_length() > 1023 or float(number) != number):
+            raise BadFile(f"row {row}: no 64-bit type holds both this integer, exactly, and the other values")
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu")
