@@ -1,0 +1,108 @@
+"""The three backends, which give the same bits, and the choice between them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import warnings
+
+import torch
+
+from gpusampler.backends import forks
+from gpusampler.backends.base import Backend
+from gpusampler.backends.cuda import CudaBackend
+from gpusampler.backends.native import NativeBackend
+from gpusampler.backends.numpy import NumpyBackend
+
+__all__ = [
+    "Backend",
+    "NumpyBackend",
+    "cpu_backend",
+    "cuda_backend",
+    "cuda_obstacle",
+    "default_backend",
+    "forced",
+    "native_backend",
+]
+
+
+def forced() -> str | None:
+    """Return the backend that GPUSAMPLER_BACKEND asks for, if any."""
+    name = os.environ.get("GPUSAMPLER_BACKEND", "").strip().lower()
+    if name not in ("", "cuda", "native", "numpy"):
+        raise ValueError(f"GPUSAMPLER_BACKEND must be cuda, native, numpy or unset; found {name!r}")
+    return name or None
+
+
+@functools.cache
+def native_backend() -> Backend | str:
+    """Return the native backend, or the reason why there is none."""
+    try:
+        return NativeBackend()
+    except OSError as error:
+        return str(error)
+
+
+def cpu_backend() -> Backend:
+    """Return the best backend for the CPU that GPUSAMPLER_BACKEND allows."""
+    if forced() != "numpy":
+        native = native_backend()
+        if isinstance(native, Backend):
+            return native
+        if forced() == "native":
+            raise ValueError(f"GPUSAMPLER_BACKEND is native, but {native}")
+    return NumpyBackend()
+
+
+def cuda_obstacle() -> str | None:
+    """Return what rules out the CUDA backend, as far as can be told without starting CUDA."""
+    if forced() in ("native", "numpy"):
+        return f"GPUSAMPLER_BACKEND is {forced()}"
+    if forks.cuda_is_lost():
+        return "this process was forked from one that had used CUDA"
+    if torch.cuda.device_count() == 0:
+        return "torch finds no CUDA device"
+    if importlib.util.find_spec("cupy") is None:
+        return _NO_CUPY
+    return None
+
+
+def cuda_backend(index: int | None = None) -> Backend | str:
+    """Return the backend of a CUDA device (default: the current one), or the reason why there is none."""
+    if obstacle := cuda_obstacle():
+        return obstacle
+    if not torch.cuda.is_available():
+        return "torch cannot start CUDA"
+    if index is not None and index >= torch.cuda.device_count():
+        return f"torch finds only {torch.cuda.device_count()} CUDA devices"
+    return _compiled(torch.cuda.current_device() if index is None else index)
+
+
+def default_backend(index: int | None = None) -> Backend:
+    """Return the CUDA backend if it can run, and else the CPU's, with one warning if a GPU lies idle."""
+    cuda = cuda_backend(index)
+    if isinstance(cuda, Backend):
+        return cuda
+    if not forks.cuda_is_lost():
+        if forced() == "cuda":
+            raise ValueError(f"GPUSAMPLER_BACKEND is cuda, but {cuda}")
+        if forced() is None and torch.cuda.device_count() > 0:
+            _warn_once(f"gpusampler draws the same indices on the CPU, because {cuda}")
+    return cpu_backend()
+
+
+_NO_CUPY = f"CuPy is missing; install the extra gpusampler[cuda{(torch.version.cuda or '13').split('.')[0]}]"
+
+
+@functools.cache
+def _compiled(index: int) -> Backend | str:
+    try:
+        return CudaBackend(torch.device("cuda", index))
+    except Exception as error:  # CuPy's errors have no common base
+        return f"CuPy cannot run on cuda:{index} ({type(error).__name__}: {error})"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

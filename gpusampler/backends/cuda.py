@@ -1,0 +1,144 @@
+"""The kernels on a GPU: compiled by CuPy, launched on torch's tensors and torch's current stream."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusampler.backends import forks, signatures, sources
+from gpusampler.backends.base import Array, Backend
+
+OPTIONS = ("--std=c++17", "--fmad=false")
+BLOCK = 256
+MAX_BLOCKS = 1 << 16
+MAX_WORKERS = 1 << 17
+
+
+def pinned(count: int) -> Tensor:
+    """Return page-locked memory. torch reuses it only once the copies queued on it have finished."""
+    return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=True)
+
+
+class CudaBackend(Backend):
+    """Building one compiles the kernels, or fetches them from CuPy's cache, and raises if it cannot."""
+
+    name = "cuda"
+    largest_block = 1 << 19
+
+    def __init__(self, device: torch.device) -> None:
+        import cupy
+
+        self.device = device
+        self._cupy = cupy
+        self._streams: dict[int, Any] = {}
+        with torch.cuda.device(device), cupy.cuda.Device(device.index):
+            self._module = cupy.RawModule(code=sources.inlined("cuda.cu"), options=OPTIONS)
+            self._functions = {
+                kernel: self._module.get_function(f"gpusampler_{name}")
+                for kernel, name in signatures.NAMES.items()
+            }
+            # High priority, so that a small draw does not queue behind the blocks of a long kernel.
+            self._side = torch.cuda.Stream(device, priority=-1)
+
+    def launch(self, kernel: signatures.Kernel, count: int, *, work: int | None = None) -> None:
+        if count == 0:
+            return
+        packed = signatures.pack(kernel, self.device)
+        by_value = np.frombuffer(packed, dtype=f"V{len(packed)}")  # CuPy passes a size-1 array as a struct
+        grid = min(-(-count // BLOCK), MAX_BLOCKS)
+        with torch.cuda.device(self.device), self._cupy.cuda.Device(self.device.index), self._stream():
+            self._functions[type(kernel)]((grid,), (BLOCK,), (by_value, np.uint64(count)))
+
+    def _stream(self) -> Any:
+        """Return torch's current stream as CuPy's, which otherwise knows nothing of it."""
+        current = torch.cuda.current_stream(self.device)
+        handle = current.cuda_stream
+        if handle not in self._streams:
+            cuda = self._cupy.cuda
+            if handle == 0:
+                self._streams[handle] = cuda.Stream.null
+            elif hasattr(cuda.Stream, "from_external") and hasattr(current, "__cuda_stream__"):
+                self._streams[handle] = cuda.Stream.from_external(current)
+            else:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", DeprecationWarning)
+                    self._streams[handle] = cuda.ExternalStream(handle, self.device.index)
+        return self._streams[handle]
+
+    def workers(self, n: int) -> int:
+        return min(-(-n // 16), MAX_WORKERS)
+
+    def tally_rows(self, workers: int, buckets: int) -> int:
+        # Enough copies that equal values do not queue on one counter, yet all fit the L2 cache.
+        return max(1, min(workers, 256, (1 << 22) // buckets))
+
+    def empty(self, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.empty(count, dtype=dtype, device=self.device)
+
+    def zeros(self, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.zeros(count, dtype=dtype, device=self.device)
+
+    def upload(self, table: Array) -> Tensor:
+        staged = pinned(table.size)
+        staged.numpy()[:] = table.view(np.int64).ravel()
+        return self.empty(table.size).copy_(staged, non_blocking=True).view(table.shape)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, copy=True)
+
+    def accumulate(self, tensor: Tensor) -> None:
+        tensor.cumsum_(0)
+
+    def search(self, ascending: Tensor, targets: Tensor) -> Tensor:
+        return torch.searchsorted(ascending, targets, right=True)
+
+    def sorted_ids(self, ids: Tensor) -> Tensor:
+        wide = ids if ids.dtype == torch.int64 else ids.to(torch.int64) & 0xFFFFFFFF
+        return wide.sort().values
+
+    @contextlib.contextmanager
+    def aside(self, *, after_caller: bool = False) -> Iterator[None]:
+        # Everything that a sampler keeps is allocated and used on this one stream, so the caching
+        # allocator, which cannot see our raw pointers, never hands it out again too early.
+        if after_caller:
+            self._side.wait_stream(torch.cuda.current_stream(self.device))
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(self._side):
+                yield
+        finally:
+            if after_caller:
+                self._side.synchronize()
+
+    def send_to_host(self, indices: Tensor) -> Callable[[], Array]:
+        staged = pinned(indices.numel())
+        staged.copy_(indices, non_blocking=True)
+        return _InFlight(staged, self.device).on_host
+
+    def hand_over(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return _InFlight(tensor, self.device).on_device
+
+
+class _InFlight:
+    """A tensor that the current stream is still to fill."""
+
+    def __init__(self, tensor: Tensor, device: torch.device) -> None:
+        self._tensor = tensor
+        self._device = device
+        self._filled = torch.cuda.current_stream(device).record_event()
+        forks.keep_in_children(self)
+
+    def on_host(self) -> Array:
+        self._filled.synchronize()
+        return self._tensor.numpy().copy()  # so that the pinned buffer can serve the next block
+
+    def on_device(self) -> Tensor:
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(self._filled)
+        self._tensor.record_stream(stream)
+        return self._tensor

@@ -1,0 +1,65 @@
+"""The kernels that turn positions into indices, and the scaling of weights."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpusampler.backends import signatures as sig
+from gpusampler.backends.base import raw_array
+from gpusampler.backends.numpy import common
+from gpusampler.backends.numpy.common import u64
+
+
+def philox(k: sig.Philox, items: slice) -> None:
+    bits = common.random_bits(k.seed, k.domain, common.numbers(items) + u64(k.position))
+    raw_array(k.out).reshape(-1, 2)[items] = np.stack(bits, axis=1)
+
+
+def positions(k: sig.Positions, items: slice) -> None:
+    raw_array(k.out)[items] = common.locate(k.share, items)
+
+
+def permute(k: sig.Permute, items: slice) -> None:
+    raw_array(k.out)[items] = common.permuted(common.locate(k.share, items), *k.permutation)
+
+
+def draw_windows(k: sig.DrawWindows, items: slice) -> None:
+    position, length = common.locate(k.share, items), u64(k.length.value)
+    passed = position // length * length
+    starts = passed[:1] if passed[0] == passed[-1] else passed
+    x = common.permuted(
+        position - passed, length, *common.random_bits(k.seed, k.domain, starts + u64(k.start))
+    )
+    if k.clusters.table is not None:
+        ends, shifts, firsts, sizes, _ = raw_array(k.clusters.table)
+        cluster = np.searchsorted(ends, x, side="right")
+        lap, member = np.divmod(x + shifts[cluster], sizes[cluster])
+        key = common.random_bits(k.seed, cluster.astype(u64) + u64(k.clusters.domain), lap)
+        x = firsts[cluster] + common.permuted(member, sizes[cluster], *key)
+    raw_array(k.out)[items] = common.look_up(k.order, x)
+
+
+def scale_weights(k: sig.ScaleWeights, _worker: slice) -> None:
+    total = 0
+    for items in common.tiles(k.n):
+        significand, exponent = common.split_double(common.load_keys(k.weights, items).view(u64))
+        shift = exponent + (k.power - 1075)
+        exact = significand << shift.clip(0, 63).view(u64)
+        scaled = np.where(exact, ((exact - u64(1)) >> (-shift).clip(0, 63).view(u64)) + u64(1), u64(0))
+        total += int(scaled.sum())
+        if k.out is not None:
+            raw_array(k.out)[items] = scaled
+    raw_array(k.totals)[0] = total & sig.MASK
+
+
+def draw_weighted(k: sig.DrawWeighted, items: slice) -> None:
+    bits, _ = common.random_bits(k.seed, k.domain, common.locate(k.share, items))
+    x = common.multiply_high(bits, u64(k.total)).view(np.int64)
+    sums, guide = k.sums.numpy(), k.guide.numpy()
+    slot = guide[x >> k.shift]
+    left = guide[(x >> k.shift) + 1] - slot
+    for _round in range(int(left.max()).bit_length()):
+        half = left >> 1
+        slot += (left - half) * (sums[slot + half] <= x)
+        left = half
+    raw_array(k.out)[items] = common.look_up(k.order, slot)

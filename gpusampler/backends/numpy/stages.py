@@ -1,0 +1,81 @@
+"""The kernels that read metric values and sort samples into clusters."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpusampler.backends import signatures as sig
+from gpusampler.backends.base import Array, raw_array
+from gpusampler.backends.numpy import common
+from gpusampler.backends.numpy.common import u64
+
+
+def summarize(k: sig.Summarize, _worker: slice) -> None:
+    least, most, digest = 2**63 - 1, -(2**63), 0
+    for items in common.tiles(k.n):
+        key = common.load_keys(k.values, items)
+        least, most = min(least, int(key.min())), max(most, int(key.max()))
+        x = (key.view(u64) ^ u64(k.values.bias)) + (common.numbers(items) + u64(1)) * u64(0x9E3779B97F4A7C15)
+        x = (x ^ x >> u64(32)) * u64(0xBF58476D1CE4E5B9)
+        digest += int((x ^ x >> u64(29)).sum())
+    raw_array(k.out)[:] = np.array([each & sig.MASK for each in (least, most, digest)], u64)
+
+
+def _rank(cutoffs: sig.Cutoffs, key: Array, items: slice) -> tuple[Array, Array]:
+    """Return how many cutoffs exclude each sample, and its tie (0 where no cutoff has its key)."""
+    keys = cutoffs.keys.numpy()
+    below, tie = np.searchsorted(keys, key), np.zeros(len(key), np.int64)
+    if cutoffs.ties is not None:
+        tied = np.flatnonzero(keys[np.minimum(below, len(keys) - 1)] == key)
+        n = cutoffs.tie_order.size
+        tie[tied] = common.permuted((tied + items.start).astype(u64), *cutoffs.tie_order)
+        # The place of the first cutoff with a key stands in for the key, so that both fit one int.
+        pairs = np.searchsorted(keys, keys) * n + cutoffs.ties.numpy()
+        below[tied] = np.searchsorted(pairs, below[tied] * n + tie[tied])
+    return below, tie
+
+
+def histogram(k: sig.Histogram, _worker: slice) -> None:
+    keys, lows, counts = k.highs.keys.numpy(), k.lows.numpy(), k.counts.numpy()
+    for items in common.tiles(k.n):
+        key = common.load_keys(k.values, items)
+        below, tie = _rank(k.highs, key, items)
+        interval = np.minimum(below, len(keys) - 1)
+        x = key if k.highs.ties is None else tie
+        inside = (below < len(keys)) & (x >= lows[interval])
+        if k.highs.ties is not None:
+            inside &= key == keys[interval]
+        bucket = ((x - lows[interval]).view(u64) >> u64(k.shift)).view(np.int64)
+        np.add.at(counts, ((interval << k.bits) + bucket)[inside], 1)
+
+
+def unlock(k: sig.Unlock, items: slice) -> None:
+    below, _ = _rank(k.cutoffs, common.load_keys(k.values, items), items)
+    stage = raw_array(k.stage)
+    stage[items] = np.maximum(stage[items], k.stage_of.numpy()[below])
+
+
+def count_stages(k: sig.CountStages, _worker: slice) -> None:
+    stage, counters = raw_array(k.chunks.stage), k.chunks.counters.numpy()
+    for items in common.tiles(k.chunks.n):
+        counters[1] += np.bincount(stage[items], minlength=k.chunks.columns)
+
+
+def place_ids(k: sig.PlaceIds, _worker: slice) -> None:
+    assert k.order.data is not None
+    order, starts, placed = raw_array(k.order.data), k.starts.numpy(), k.chunks.counters.numpy()[0]
+    for items in common.tiles(k.chunks.n):
+        stage = raw_array(k.chunks.stage)[items]
+        by_stage = np.argsort(stage, kind="stable")
+        stage, counts = stage[by_stage], np.bincount(stage, minlength=k.chunks.columns)
+        slot = (starts + placed - (counts.cumsum() - counts))[stage] + np.arange(len(stage))
+        wanted = (starts[stage] >= 0) & (slot < k.capacity)
+        order[slot[wanted]] = by_stage[wanted] + items.start
+        placed += counts
+
+
+def invert_ids(k: sig.InvertIds, items: slice) -> None:
+    assert k.places.data is not None
+    ids = common.load_keys(k.ids, items).view(u64) ^ u64(k.ids.bias)
+    inside = ids < u64(k.n)
+    raw_array(k.places.data)[ids[inside].view(np.int64)] = common.numbers(items)[inside] + u64(1)

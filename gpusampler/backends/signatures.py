@@ -1,0 +1,310 @@
+"""The table of kernel signatures: each class mirrors the struct of the same name in `kernels/`.
+
+Every field is 8 bytes: an int, taken modulo 2^64, or the address of a tensor. The headers say what
+each kernel does.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+import typing
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Longs = Annotated[Tensor, torch.int64]
+MaybeLongs = Annotated[Tensor | None, torch.int64]
+Shorts = Annotated[Tensor, torch.int16]
+Doubles = Annotated[Tensor, torch.float64]
+
+MASK = 2**64 - 1
+UNSIGNED, SIGNED, FLOAT, BFLOAT = range(4)
+POSITION, SEED, BAD_ENTRIES, UNIFORM_DRAWS = range(4)
+FAN_BITS = 4
+FAN = 1 << FAN_BITS
+INFINITE_KEY = 0x7FF << 52
+
+
+class Divisor(NamedTuple):
+    value: int
+    inverse: int
+
+    @classmethod
+    def of(cls, value: int) -> Divisor:
+        return cls(value, MASK // value)
+
+
+class Ids(NamedTuple):
+    data: Tensor | None = None
+    wide: int = 0
+
+    @classmethod
+    def of(cls, data: Tensor | None) -> Ids:
+        return cls(data, data is not None and data.element_size() == 8)
+
+
+class Share(NamedTuple):
+    skip: int
+    origin: int
+    run: Divisor
+    stride: int
+
+
+class Permutation(NamedTuple):
+    size: int
+    key_low: int
+    key_high: int
+
+
+class Values(NamedTuple):
+    data: Tensor
+    width: int
+    kind: int
+    real: int
+    ids: Ids
+
+    @classmethod
+    def of(cls, data: Tensor, *, real: bool = False, ids: Tensor | None = None) -> Values:
+        if data.dtype.is_floating_point:
+            kind = BFLOAT if data.dtype == torch.bfloat16 else FLOAT
+        else:
+            kind = SIGNED if data.dtype.is_signed else UNSIGNED
+        return cls(data, data.element_size(), kind, real, Ids.of(ids))
+
+    @property
+    def bias(self) -> int:
+        """What is taken off an int to make its key."""
+        return 2**63 if (self.kind, self.width, self.real) == (UNSIGNED, 8, False) else 0
+
+
+class Cutoffs(NamedTuple):
+    keys: Longs
+    ties: MaybeLongs
+    number: int
+    tie_order: Permutation
+
+
+class Chunks(NamedTuple):
+    stage: Shorts
+    n: int
+    chunk: int
+    counters: Longs
+    columns: int
+
+
+class Clusters(NamedTuple):
+    table: MaybeLongs = None
+    number: int = 0
+    domain: int = 0
+
+
+class Tree(NamedTuple):
+    nodes: Longs
+    n: int
+    height: int
+    leaves_from: int
+
+    def padded_size(self, level: int) -> int:
+        return ((self.n - 1) >> (FAN_BITS * level) | (FAN - 1)) + 1
+
+
+class Entries(NamedTuple):
+    ids: MaybeLongs
+    weights: Values
+
+
+class Philox(NamedTuple):
+    out: Longs
+    seed: int
+    domain: int
+    position: int
+
+
+class Positions(NamedTuple):
+    out: Longs
+    share: Share
+
+
+class Permute(NamedTuple):
+    out: Longs
+    share: Share
+    permutation: Permutation
+
+
+class Summarize(NamedTuple):
+    out: Longs
+    values: Values
+    n: int
+    workers: int
+
+
+class Histogram(NamedTuple):
+    counts: Longs
+    rows: int
+    values: Values
+    n: int
+    workers: int
+    highs: Cutoffs
+    lows: Longs
+    bits: int
+    shift: int
+
+
+class Unlock(NamedTuple):
+    stage: Shorts
+    values: Values
+    cutoffs: Cutoffs
+    stage_of: Longs
+
+
+class CountStages(NamedTuple):
+    chunks: Chunks
+
+
+class PlaceIds(NamedTuple):
+    chunks: Chunks
+    starts: Longs
+    order: Ids
+    capacity: int
+
+
+class InvertIds(NamedTuple):
+    places: Ids
+    ids: Values
+    n: int
+
+
+class DrawWindows(NamedTuple):
+    out: Longs
+    share: Share
+    seed: int
+    domain: int
+    start: int
+    length: Divisor
+    clusters: Clusters
+    order: Ids
+
+
+class ScaleWeights(NamedTuple):
+    out: MaybeLongs
+    totals: Longs
+    weights: Values
+    n: int
+    workers: int
+    power: int
+
+
+class DrawWeighted(NamedTuple):
+    out: Longs
+    share: Share
+    seed: int
+    domain: int
+    sums: Longs
+    total: int
+    guide: Longs
+    shift: int
+    order: Ids
+
+
+class ClaimLeaves(NamedTuple):
+    tree: Tree
+    entries: Entries
+    counters: Longs
+
+
+class WriteLeaves(NamedTuple):
+    tree: Tree
+    entries: Entries
+
+
+class SumLevel(NamedTuple):
+    tree: Tree
+    ids: MaybeLongs
+    level: int
+    level_from: int
+
+
+class DrawTree(NamedTuple):
+    out: Longs
+    tree: Tree
+    counters: Longs
+    domain: int
+    offset: int
+
+
+class TreeChances(NamedTuple):
+    out: Doubles
+    tree: Tree
+    ids: Longs
+
+
+Kernel = (
+    Philox
+    | Positions
+    | Permute
+    | Summarize
+    | Histogram
+    | Unlock
+    | CountStages
+    | PlaceIds
+    | InvertIds
+    | DrawWindows
+    | ScaleWeights
+    | DrawWeighted
+    | ClaimLeaves
+    | WriteLeaves
+    | SumLevel
+    | DrawTree
+    | TreeChances
+)
+
+# The name that runs through each kernel's export, its NumPy reference, its test and its benchmark.
+NAMES: dict[type, str] = {
+    kernel: re.sub(r"(?<=.)([A-Z])", r"_\1", kernel.__name__).lower() for kernel in typing.get_args(Kernel)
+}
+
+
+def pack(kernel: Kernel, device: torch.device) -> bytes:
+    """Return a kernel's struct. Neither CuPy nor ctypes checks arguments, so this does."""
+    words: list[int] = []
+    _flatten(kernel, device, words)
+    return struct.pack(f"={len(words)}Q", *words)
+
+
+def size_of(signature: type) -> int:
+    """Return the size of a struct in bytes."""
+    return sum(
+        size_of(rule) if isinstance(rule, type) and rule is not int else 8 for rule in _rules(signature)
+    )
+
+
+def _flatten(fields: Any, device: torch.device, words: list[int]) -> None:
+    for value, rule in zip(fields, _rules(type(fields)), strict=True):
+        if rule is int:
+            words.append(value & MASK)
+        elif value is None:
+            words.append(0)
+        elif type(value) is rule:
+            _flatten(value, device, words)
+        elif value.device == device and value.is_contiguous() and (rule is None or value.dtype is rule):
+            words.append(value.data_ptr())
+        else:
+            raise TypeError(
+                f"{type(fields).__name__} needs a contiguous {rule or 'torch'} tensor on {device}; "
+                f"found {value.dtype} on {value.device} with strides {value.stride()}"
+            )
+
+
+@functools.cache
+def _rules(signature: type) -> list[Any]:
+    """Return, for each field, `int`, a struct's class, a tensor's dtype, or None for any tensor."""
+    hints = typing.get_type_hints(signature, include_extras=True).values()
+    return [
+        hint.__metadata__[0]
+        if hasattr(hint, "__metadata__")
+        else (None if hint in (Tensor, Tensor | None) else hint)
+        for hint in hints
+    ]

@@ -1,0 +1,24 @@
+// Every kernel, as X(exported name, struct).
+#pragma once
+#include "stages.h"
+#include "tree.h"
+#include "windows.h"
+
+#define EACH_KERNEL(X)           \
+  X(philox, Philox)              \
+  X(positions, Positions)        \
+  X(permute, Permute)            \
+  X(summarize, Summarize)        \
+  X(histogram, Histogram)        \
+  X(unlock, Unlock)              \
+  X(count_stages, CountStages)   \
+  X(place_ids, PlaceIds)         \
+  X(invert_ids, InvertIds)       \
+  X(draw_windows, DrawWindows)   \
+  X(scale_weights, ScaleWeights) \
+  X(draw_weighted, DrawWeighted) \
+  X(claim_leaves, ClaimLeaves)   \
+  X(write_leaves, WriteLeaves)   \
+  X(sum_level, SumLevel)         \
+  X(draw_tree, DrawTree)         \
+  X(tree_chances, TreeChances)

@@ -1,0 +1,86 @@
+// Weighted draws from integer weights, so that no float sum decides an index.
+#pragma once
+#include "philox.h"
+#include "positions.h"
+#include "values.h"
+
+// A non-negative double, given by its bits, is significand * 2^(exponent - 1075).
+INLINE i64 exponent_of(u64 bits) { return larger<i64>((i64)(bits >> 52), 1); }
+INLINE u64 significand_of(u64 bits) { return bits - ((u64)(exponent_of(bits) - 1) << 52); }
+
+// out[i] = ceil(weight i * 2^power), which is at least 1 for a positive weight, and totals[w] = the
+// sum of worker w's part. `out` may be null. The caller picks a power at which the sum fits.
+struct ScaleWeights {
+  u64* out;
+  u64* totals;
+  Values weights;
+  u64 n;
+  u64 workers;
+  i64 power;
+
+  template <int L> INLINE void run(u64 first, int count) const {
+    const i64 offset = power - 1075;
+    for (u64 worker = first; worker < first + count; ++worker) {
+      u64 total = 0;
+      EACH_TILE(worker, workers, n) {
+        i64 x[L];
+        weights.load(tile, lanes, x);
+        EACH_LANE {
+          const i64 shift = exponent_of((u64)x[lane]) + offset;
+          const u64 up = (u64)smaller<i64>(larger<i64>(shift, 0), 63);
+          const u64 down = (u64)smaller<i64>(larger<i64>(-shift, 0), 63);
+          const u64 exact = significand_of((u64)x[lane]) << up;
+          x[lane] = exact ? (i64)(((exact - 1) >> down) + 1) : 0;
+          total += (u64)x[lane];
+        }
+        if (out) EACH_LANE out[tile + lane] = (u64)x[lane];
+      }
+      totals[worker] = total;
+    }
+  }
+};
+
+// out[i] = the id of the first slot whose running sum exceeds a uniform number below `total`.
+// guide[g] is that slot for the number g * 2^shift, which leaves only a few slots to search.
+struct DrawWeighted {
+  i64* out;
+  Share share;
+  u64 seed;
+  u64 domain;
+  const u64* sums;
+  u64 total;
+  const u64* guide;
+  u64 shift;
+  Ids order;
+
+  template <int L> INLINE void run(u64 first, int lanes) const {
+    u64 x[L], slot[L], left[L], longest = 0;
+    share.locate(first, lanes, x);
+    RandomWords<L> words;
+    EACH_LANE words.set_counter(lane, domain, x[lane]);
+    words.generate(seed, lanes);
+    EACH_LANE {
+      x[lane] = multiply_high(words.low(lane), total);
+      prefetch(guide + (x[lane] >> shift));
+    }
+    EACH_LANE {
+      const u64* bounds = guide + (x[lane] >> shift);
+      slot[lane] = bounds[0];
+      left[lane] = bounds[1] - bounds[0];
+      longest |= left[lane];
+      prefetch(sums + bounds[0]);
+      prefetch(sums + bounds[1]);
+    }
+    // The answer lies from slot to slot + left. A lane that has found it stays there.
+    for (; longest; longest /= 2) {
+      EACH_LANE {
+        const u64 half = left[lane] / 2;
+        const u64 beyond = 0 - (u64)(sums[slot[lane] + half] <= x[lane]);
+        slot[lane] += (left[lane] - half) & beyond;
+        left[lane] = half;
+      }
+    }
+    order.look_up(slot, lanes);
+    EACH_LANE out[first + lane] = (i64)slot[lane];
+  }
+};

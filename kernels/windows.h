@@ -1,0 +1,76 @@
+// Draws from clusters, with no state: a position's index follows from the window that it is in.
+#pragma once
+#include "permute.h"
+#include "search.h"
+
+// The clusters of one window: a table of five rows, with `number` columns. A window with none is a
+// permutation of the whole pool.
+struct Clusters {
+  const u64* table;
+  u64 number;
+  u64 domain;  // of the first cluster's keys
+
+  // The window's slots before ends[c] belong to clusters 0 .. c.
+  INLINE u64 end(u32 c) const { return table[c]; }
+  // Slot + shift = how many draws the cluster has given before this one.
+  INLINE u64 shift(u32 c) const { return table[number + c]; }
+  // Where its members begin in the order of ids.
+  INLINE u64 start(u32 c) const { return table[2 * number + c]; }
+  INLINE Divisor size(u32 c) const { return {table[3 * number + c], table[4 * number + c]}; }
+
+  // Turns slots of the window into slots of the order. Draw k of a cluster is member k % size of
+  // lap k / size, and each lap has its own permutation.
+  template <int L> INLINE void pick(u64 seed, u64 (&x)[L], int lanes) const {
+    u32 cluster[L];
+    count_preceding(number, lanes, cluster, [&](u32 c, int lane) -> u32 { return end(c) <= x[lane]; });
+    Permutations<L> laps;
+    EACH_LANE {
+      const u32 c = cluster[lane];
+      x[lane] += shift(c);
+      laps.key.set_counter(lane, domain + c, size(c).divide(x[lane]));
+      laps.set_size(lane, size(c).value);
+    }
+    laps.key.generate(seed, lanes);
+    laps.apply(x, lanes);
+    EACH_LANE x[lane] += start(cluster[lane]);
+  }
+};
+
+// out[i] = the id at the rank's i-th position, in windows of one length that follow each other from
+// position `start`. The share counts from `start`, and each window is keyed by its first position.
+struct DrawWindows {
+  i64* out;
+  Share share;
+  u64 seed;
+  u64 domain;
+  u64 start;
+  Divisor length;
+  Clusters clusters;
+  Ids order;
+
+  template <int L> INLINE void run(u64 first, int lanes) const {
+    u64 x[L];
+    share.locate(first, lanes, x);
+    u64 head = x[0];
+    const u64 passed = length.divide(head) * length.value;
+    if (L == 1 || x[lanes - 1] - passed < length.value) {
+      Permutations<1> window;
+      window.key.set_counter(0, domain, start + passed);
+      window.key.generate(seed, 1);
+      window.set_size(0, length.value);
+      EACH_LANE x[lane] -= passed;
+      window.apply(x, lanes);
+    } else {
+      Permutations<L> windows;
+      EACH_LANE {
+        windows.key.set_counter(lane, domain, start + length.divide(x[lane]) * length.value);
+        windows.set_size(lane, length.value);
+      }
+      windows.key.generate(seed, lanes);
+      windows.apply(x, lanes);
+    }
+    if (clusters.number) clusters.pick(seed, x, lanes);
+    order.look_up(x, lanes);
+    EACH_LANE out[first + lane] = (i64)x[lane];
+  }
+};
