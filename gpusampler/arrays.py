@@ -1,0 +1,98 @@
+"""Any array that a user passes, as a one-dimensional tensor."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusampler import formats
+
+_DTYPES = {
+    torch.bool,
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+
+
+def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
+    """Return `value` as a contiguous tensor of shape [n] on the CPU or a GPU, in its own dtype.
+
+    The result may share memory with `value`, so it must never be written to.
+    """
+    if isinstance(value, str | os.PathLike):
+        tensor = formats.load_metric(value)
+    elif isinstance(value, Tensor):
+        tensor = value.detach()
+    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "__dlpack__"):
+        tensor = torch.from_dlpack(value if value.flags.c_contiguous else value.copy())
+    else:
+        tensor = _from_host(name, value)
+
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(f"{name} must hold ints, or floats of 16 to 64 bits; found {tensor.dtype}")
+    if tensor.dim() == 0 or tensor.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name} must have shape [n] or [n, 1]; found {list(tensor.shape)}")
+    if len(tensor) == 0 and not allow_empty:
+        raise ValueError(f"{name} must not be empty")
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        tensor = tensor.cpu()
+    tensor = tensor.resolve_neg().reshape(-1).contiguous()
+    if tensor.data_ptr() % tensor.element_size():
+        tensor = tensor.clone()
+    return tensor.as_strided((len(tensor),), (1,))  # a lone element may have any stride
+
+
+def _from_host(name: str, value: Any) -> Tensor:
+    _refuse_missing(name, value)
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and array.ndim:
+            value = array.tolist()
+            array = np.asarray(value)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} must be an array with one number a sample: {error}") from None
+    if array.ndim == 0:
+        raise TypeError(f"{name} must be an array, a list or a path; found {type(value).__name__}")
+    if array.dtype.kind in "fO" and isinstance(value, list | tuple) and value:  # noqa: SIM102
+        if all(isinstance(each, int) for each in value):  # NumPy rounds ints that share no signed type
+            if min(value) < 0 or max(value) >= 2**64:
+                raise ValueError(f"{name} must fit int64 or uint64; found {min(value)} to {max(value)}")
+            array = np.array(value, np.uint64)
+    if array.dtype.kind not in "buif" or array.dtype.itemsize > 8:
+        raise TypeError(f"{name} must hold ints, or floats of 16 to 64 bits; found {_stranger(array)}")
+    # By size, since torch knows only one of NumPy's two names for a 64-bit int.
+    plain = np.dtype(f"{array.dtype.kind}{array.dtype.itemsize}")
+    array = np.require(array, plain, ["C", "A"]).view(plain)
+    if array.strides[0] < 0:
+        array = array.copy()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def _refuse_missing(name: str, value: Any) -> None:
+    if np.ma.isMaskedArray(value):
+        missing = int(np.ma.count_masked(value))
+    elif hasattr(value, "isna"):
+        missing = int(np.asarray(value.isna()).sum())
+    else:
+        count = getattr(value, "null_count", 0)
+        missing = count if isinstance(count, int) else 0
+    if missing:
+        raise ValueError(f"{name} must have a number for every sample; found {missing} missing or NaN")
+
+
+def _stranger(array: Any) -> str:
+    if array.dtype == object:
+        for index, each in enumerate(array.ravel()):
+            if not isinstance(each, int | float):
+                return f"{each!r} at index {index}"
+    return "text" if array.dtype.kind in "SUT" else str(array.dtype)

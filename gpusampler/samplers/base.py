@@ -1,0 +1,138 @@
+"""What every sampler has: ranks, a device, epochs, state, and passes over an epoch."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gpusampler import checks
+from gpusampler.samplers import state as states
+from gpusampler.samplers.cursor import Cursor, Pass, Place
+from gpusampler.samplers.placement import Placement
+from gpusampler.samplers.ranks import Ranks, distributed
+from gpusampler.samplers.readahead import Items
+from gpusampler.streams.base import MAX_EPOCH
+
+MAX_BATCH = 2**28
+
+Plan = Callable[[Place], tuple[Pass, Iterator[Items]]]
+"""Given where a pass starts, returns the pass and its items."""
+
+
+def check_seed(seed: int) -> int:
+    return checks.integer("seed", seed, 0, 2**64 - 1)
+
+
+class BaseSampler(ABC):
+    _kind: str
+    _ranks: Ranks
+    _cursor: Cursor
+    _placement: Placement[Any]
+    _last_epoch = MAX_EPOCH - 1
+
+    @abstractmethod
+    def _config(self) -> dict[str, Any]:
+        """Return what must be equal for a state to load. Its keys and values are a stored format."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where indices are drawn. Asking counts as a first use, and so fixes it."""
+        device: torch.device = self._placement.stream.backend.device
+        return device
+
+    @property
+    def backend(self) -> str:
+        """`"cuda"`, `"native"` or `"numpy"`. All give the same indices."""
+        return str(self._placement.stream.backend.name)
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.world_size
+
+    @property
+    def seed(self) -> int:
+        return self._cursor.selected().seed
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that a new pass would go through. After a load or a seek, start the loop here."""
+        return self._cursor.selected().epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. The epoch of a loaded state goes on where it stopped."""
+        self._cursor.set_epoch(checks.integer("epoch", epoch, 0, self._last_epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place after the last index handed out. It is plain data, and equal on all ranks."""
+        place, steered = self._cursor.saved()
+        return states.write({"sampler": self._kind, **self._config()}, place, self._cursor.length, steered)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state, of any world size or device, and with its seed.
+
+        A state from other data or another configuration is refused, and then nothing changes.
+        """
+        states.check_origin(state, self._kind)
+        if differences := states.differences(state, self._config()):
+            raise ValueError(
+                f"state is from other data or another configuration: {'; '.join(differences)}{self._advice(state)}"
+            )
+        place, steered = states.read_place(state, self._cursor.length, self._last_epoch)
+        self._restore(state, place)
+        self._cursor.load(place, steered)
+
+    def _advice(self, state: Mapping[str, Any]) -> str:
+        """Return how to make a refused state fit, if that can be said."""
+        return ""
+
+    def _restore(self, state: Mapping[str, Any], place: Place) -> None:  # noqa: B027
+        """Check and take over whatever else the state holds."""
+
+    def check_ranks_agree(self) -> None:
+        """Raise `ValueError` on all ranks if they differ in seed, data or configuration.
+
+        This is a collective: every process of the sampler's group, or else of the job, must call it.
+        """
+        self._ranks.confirm()
+        if self.world_size == 1 and not distributed():
+            return
+        group = self._ranks.collective_group("check_ranks_agree()")
+        views: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(views, (self.rank, self._agreement()), group=group)
+        first = views[0][1]
+        for process, (_, view) in enumerate(views):
+            if keys := [key for key in first if view.get(key) != first[key]]:
+                each = "; ".join(
+                    f"{key} is {first[key]!r} on 0 and {view.get(key)!r} on {process}" for key in keys
+                )
+                raise ValueError(f"the samplers of processes 0 and {process} differ: {each}")
+        ranks = sorted({rank for rank, _ in views})
+        if len(ranks) < min(len(views), self.world_size):
+            raise ValueError(f"the {len(views)} processes have only the ranks {ranks} of {self.world_size}")
+
+    def _agreement(self) -> dict[str, Any]:
+        """Return what all ranks must have in common."""
+        own = {"sampler": self._kind, "world_size": self.world_size, "seed": self.seed, "epoch": self.epoch}
+        return {**own, **self._config()}
+
+    def _iterate(self, plan: Plan) -> Iterator[Any]:
+        """Return an iterator that binds to an epoch at its first `next`, and has no Python frame an item."""
+        self._cursor.restart()
+        return itertools.chain.from_iterable(self._run(plan))
+
+    def _run(self, plan: Plan) -> Iterator[Iterator[Any]]:
+        self._ranks.confirm()
+        current, blocks = plan(self._cursor.selected())
+        self._cursor.begin(current)
+        for items in blocks:
+            yield current.hand_out(items)
+        current.exhausted = True

@@ -1,0 +1,178 @@
+"""Blends of datasets, or of classes, by weight."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpusampler import checks
+from gpusampler.arrays import as_vector
+from gpusampler.backends import Backend
+from gpusampler.checks import Number
+from gpusampler.samplers.placement import Device, Placement
+from gpusampler.samplers.ranks import Ranks
+from gpusampler.samplers.stepped import ScheduledSampler
+from gpusampler.samplers.timeline import Row, Timeline
+from gpusampler.schedules import Discrete, Root, abridged
+from gpusampler.streams import mixture
+from gpusampler.streams.base import MAX_SAMPLES
+from gpusampler.streams.columns import Column, Source
+from gpusampler.streams.pools import Change
+from gpusampler.streams.staged import Pace
+
+
+@dataclass
+class _Classes:
+    """Stands in for `sizes` when the sources are the classes of some labels."""
+
+    labels: Source
+    classes: list[Number]
+    sizes: list[int]
+
+
+@dataclass
+class _Recipe:
+    pace: Pace
+    changes: list[Change]
+    sizes: list[int]
+    temperature: Number
+    classes: list[Number]
+    bytes_a_sample = 7
+
+    def check(self, backend: Backend, columns: list[Column]) -> None:
+        """The sampler has checked everything."""
+
+    def build(self, backend: Backend, columns: list[Column]) -> mixture.MixtureStream:
+        order = mixture.order_by_class(backend, columns[0], self.classes, self.sizes) if columns else None
+        return mixture.MixtureStream(backend, self.pace, self.changes, self.sizes, self.temperature, order)
+
+
+class MixtureSampler(ScheduledSampler):
+    """Batches that blend sources in set shares, for `DataLoader(batch_sampler=...)`.
+
+    Indices address the `ConcatDataset` of the sources. Each epoch meets the shares to within one
+    sample a source, and a source gives every sample once before it reshuffles.
+
+    Args:
+        sizes: The number of samples in each source, or the datasets themselves.
+        weights: One for each source; by default their sizes. To change them as training goes, pass a
+            `Discrete` of such lists, or any other callable of the step that all ranks agree on.
+        temperature: Shares are `weights ** (1 / temperature)`, normalised. Above 1 evens them out.
+
+    The other arguments are `CurriculumSampler`'s.
+    """
+
+    _kind = "mixture"
+
+    def __init__(
+        self,
+        sizes: Any,
+        weights: Any = None,
+        *,
+        temperature: Number = 1.0,
+        batch_size: int,
+        grad_accum_steps: int = 1,
+        steps_per_epoch: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        seed: int = 0,
+        device: Device = None,
+    ) -> None:
+        labelled = sizes if isinstance(sizes, _Classes) else None
+        sizes = labelled.sizes if labelled else _sizes(sizes)
+        n = checks.integer("the sum of sizes", sum(sizes), 1, MAX_SAMPLES)
+        super().__init__(
+            n, batch_size, grad_accum_steps, steps_per_epoch, Ranks.find(rank, world_size, group), seed
+        )
+        self._temperature = checks.positive("temperature", temperature)
+        if isinstance(weights, Root):
+            raise TypeError(f"weights must be a list, a Discrete of lists or a function; found {weights!r}")
+        if weights is None:
+            weights = [1] * len(sizes) if labelled else sizes
+        if not callable(weights):
+            weights = Discrete._constant(tuple(as_vector("weights", weights).tolist()))
+        self._timeline = Timeline([weights], len(sizes), functools.partial(_weights, sizes))
+        self._description = {
+            "sizes": abridged(str(sizes)),
+            "weights": "feedback" if self._timeline.feedback else _digest(self._timeline.changes),
+            "temperature": float(self._temperature),
+        }
+        classes = labelled.classes if labelled else []
+        recipe = _Recipe(self._pace(), self._timeline.changes, sizes, self._temperature, classes)
+        self._placement = Placement(device, [labelled.labels] if labelled else [], recipe)
+
+    @classmethod
+    def from_labels(cls, labels: Any, weights: Any = None, **options: Any) -> MixtureSampler:
+        """Return a mixture whose sources are the classes, in ascending order, by default in equal shares.
+
+        `labels` has a number or a string for each sample, and indices address it. The keywords are
+        the constructor's.
+        """
+        vector = as_vector("labels", _numbered(labels))
+        return cls(_Classes(Source("labels", vector), *mixture.count_classes(vector)), weights, **options)
+
+    def _config(self) -> dict[str, Any]:
+        return {**super()._config(), **self._description, "data": self._placement.digest}
+
+
+def _sizes(sizes: Any) -> list[int]:
+    if isinstance(sizes, list | tuple):
+        found = [each if isinstance(each, int) or not _is_dataset(each) else len(each) for each in sizes]
+    else:
+        found = as_vector("sizes", sizes).tolist()
+    checks.integer("the number of sources", len(found), 1, mixture.MAX_SOURCES)
+    return [checks.integer(f"sizes[{i}]", size, 0) for i, size in enumerate(found)]
+
+
+def _is_dataset(thing: Any) -> bool:
+    return isinstance(thing, Sized) and not isinstance(thing, str | bytes) and getattr(thing, "ndim", 1) != 0
+
+
+def _numbered(labels: Any) -> Any:
+    """Replace labels that are strings by their places in sorted order."""
+    if isinstance(labels, str | Mapping) or not isinstance(labels, Iterable) or hasattr(labels, "is_cuda"):
+        return labels
+    first = next(iter(labels), None)
+    if not isinstance(first.as_py() if hasattr(first, "as_py") else first, str):  # type: ignore[union-attr]
+        return labels
+    try:
+        return np.unique(np.asarray(labels, object), return_inverse=True)[1]
+    except TypeError:
+        raise TypeError("labels must be all strings or all numbers, with none missing") from None
+
+
+def _weights(sizes: list[int], step: int, results: list[Any]) -> Row:
+    """Check the weights that hold from a step on. `results` is the one list of them."""
+    name = f"weights at step {step}" if step else "weights"
+    (given,) = results
+    if len(sizes) == 1 and isinstance(given, int | float):
+        given = [given]
+    weights: list[Number] = as_vector(name, given).tolist()
+    if len(weights) != len(sizes):
+        raise ValueError(
+            f"{name} must have one entry for each of the {len(sizes)} sources; found {len(weights)}"
+        )
+    for source, (weight, size) in enumerate(zip(weights, sizes, strict=True)):
+        if not 0 <= weight < float("inf"):
+            raise ValueError(f"{name} must be finite and not negative; found {weight} for source {source}")
+        if weight and not size:
+            raise ValueError(f"{name} must be 0 for source {source}, which is empty; found {weight}")
+    if not any(weights):
+        raise ValueError(f"{name} must have a positive entry; found only zeros")
+    return tuple(weight + 0 for weight in weights)
+
+
+def _digest(changes: list[Change]) -> str:
+    """Return short text for fixed weights: themselves if they are few, and else a hash."""
+    if len(changes) * len(changes[0][1]) <= 8:
+        return abridged("; ".join(f"from step {step}: {list(map(float, row))}" for step, row in changes), 200)
+    digest = hashlib.sha256()
+    for step, row in changes:
+        digest.update(step.to_bytes(8, "little") + np.array(row, "<f8").tobytes())
+    return f"#{digest.hexdigest()[:16]}"

@@ -1,0 +1,168 @@
+"""Sampling by weights that change as training goes, with no step that waits for the GPU."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gpusampler import checks
+from gpusampler.arrays import as_vector
+from gpusampler.backends import Backend
+from gpusampler.backends import signatures as sig
+from gpusampler.samplers import state as states
+from gpusampler.samplers.cursor import Place
+from gpusampler.samplers.index import weights_source
+from gpusampler.samplers.placement import Device, Placement
+from gpusampler.samplers.ranks import Ranks
+from gpusampler.samplers.readahead import Items
+from gpusampler.samplers.stepped import SteppedSampler
+from gpusampler.streams.base import MAX_POSITION
+from gpusampler.streams.columns import Column, Source, summarize
+from gpusampler.streams.sum_tree import PADDING, SumTree
+from gpusampler.streams.weighted import require_positive
+
+
+@dataclass
+class _Recipe:
+    seed: int
+    bytes_a_sample = 9
+
+    def check(self, backend: Backend, columns: list[Column]) -> None:
+        require_positive(columns[0])
+
+    def build(self, backend: Backend, columns: list[Column]) -> SumTree:
+        self.check(backend, columns)
+        return SumTree(backend, columns[0], self.seed)
+
+
+class PrioritySampler(SteppedSampler):
+    """Draws with replacement from weights that `update` changes: hard examples, or prioritised replay.
+
+    `sample`, `update` and `probabilities` run on the current CUDA stream, never wait for it, and can be
+    captured in a CUDA graph after one ordinary call. Iterating draws from the same counter as `sample`.
+
+    Args:
+        weights: The first weight of each sample. The sampler keeps a copy.
+
+    The other arguments are `CurriculumSampler`'s.
+    """
+
+    _kind = "priority"
+    _placement: Placement[SumTree]
+
+    def __init__(
+        self,
+        weights: Any,
+        *,
+        batch_size: int,
+        grad_accum_steps: int = 1,
+        steps_per_epoch: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        seed: int = 0,
+        device: Device = None,
+    ) -> None:
+        source = Source("weights", as_vector("weights", weights), weights=True)
+        ranks = Ranks.find(rank, world_size, group)
+        super().__init__(len(source.data), batch_size, grad_accum_steps, steps_per_epoch, ranks, seed)
+        self._placement = Placement(device, [source], _Recipe(self.seed), live=True)
+
+    def sample(self) -> Tensor:
+        """Return this rank's next batch, as int64 on the device."""
+        self._ranks.confirm()
+        return self._placement.stream.draw(self._batch_size, self.rank * self._batch_size, self._round)
+
+    def update(self, indices: Any, weights: Any) -> None:
+        """Set the weights of some samples, to their losses, say.
+
+        With several ranks this is a collective, and all end up with the same weights. Each passes up to
+        `batch_size` entries, or else all pass equally many. Of entries for one sample the last wins, in
+        rank order. An entry that is NaN, infinite, negative or out of range is skipped, and a warning
+        says so when something next crosses to the host.
+        """
+        self._ranks.confirm()
+        tree = self._placement.stream
+        ids, values = self._ids(indices), tree.backend.take(as_vector("weights", weights, allow_empty=True))
+        if len(ids) != len(values):
+            raise ValueError(
+                f"weights must have one entry for each of the {len(ids)} indices; found {len(values)}"
+            )
+        if self.world_size > 1:
+            ids, values = self._gather(ids, values)
+        tree.update(ids, values)
+
+    def probabilities(self, indices: Any) -> Tensor:
+        """Return the chance that one draw now gives each index, as float64 on the device."""
+        return self._placement.stream.chances(self._ids(indices))
+
+    def _ids(self, indices: Any) -> Tensor:
+        ids = as_vector("indices", indices, allow_empty=True)
+        if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
+            raise TypeError(f"indices must be ints; found {ids.dtype}")
+        return self._placement.stream.backend.take(ids).long()
+
+    def _gather(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return all ranks' entries in rank order, from one collective."""
+        group = self._ranks.collective_group("update()")
+        if (dist.get_rank(group), dist.get_world_size(group)) != (self.rank, self.world_size):
+            raise ValueError(
+                f"update() must be able to reach the sampler's {self.world_size} ranks, in order; "
+                "build it with group= in place of rank and world_size"
+            )
+        own = ids.new_full((2, max(len(ids), self._batch_size)), PADDING)
+        own[0, : len(ids)].copy_(ids)
+        own[1, : len(ids)].view(torch.float64).copy_(weights)
+        everyone = own.new_empty((self.world_size, *own.shape))
+        dist.all_gather(list(everyone.unbind()), own, group=group)
+        return everyone[:, 0].contiguous().view(-1), everyone[:, 1].contiguous().view(-1).view(torch.float64)
+
+    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
+        for _ in range(count):
+            batch: Any = self.sample()
+            if not on_device:
+                batch = batch.tolist()
+                self._report()
+            yield [batch]
+
+    def _report(self) -> int:
+        """Warn of what the device has counted since the last time, and return its position. Waits."""
+        counters = self._placement.stream.counters
+        found: list[int] = counters.tolist()
+        if found[sig.BAD_ENTRIES] or found[sig.UNIFORM_DRAWS]:
+            counters[sig.BAD_ENTRIES :].zero_()
+        if bad := found[sig.BAD_ENTRIES]:
+            warnings.warn(
+                f"update() skipped {bad} entries whose weight was NaN, infinite or negative, or whose "
+                "index was out of range",
+                stacklevel=3,
+            )
+        if uniform := found[sig.UNIFORM_DRAWS]:
+            warnings.warn(f"{uniform} batches were drawn uniformly, as all weights were zero", stacklevel=3)
+        return found[sig.POSITION]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state, which holds a float64 copy of the weights on the CPU. Waits for the device."""
+        drawn, weights = self._report(), self._placement.stream.weights()
+        return {**super().state_dict(), "drawn": drawn, "weights": weights.to("cpu", copy=True)}
+
+    def _restore(self, state: Mapping[str, Any], place: Place) -> None:
+        super()._restore(state, place)
+        drawn = checks.integer("state['drawn']", states.field(state, "drawn"), 0, MAX_POSITION)
+        if not isinstance(weights := states.field(state, "weights"), Tensor):
+            raise TypeError(f"state['weights'] must be a tensor; found {type(weights).__name__}")
+        tree = self._placement.stream
+        column = Column.load(tree.backend, weights_source(weights, self._n))
+        self._report()
+        tree.reset(column.values, place.seed, drawn)
+
+    def _agreement(self) -> dict[str, Any]:
+        tree = self._placement.stream
+        digest = summarize(tree.backend, sig.Values.of(tree.weights()), self._n)[2]
+        return {**super()._agreement(), "drawn": self._report(), "weights": f"{digest:016x}"}

@@ -1,0 +1,99 @@
+"""What the schedules say, as a list of changes: all of it at once, or step by step for feedback."""
+
+from __future__ import annotations
+
+import bisect
+import heapq
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from gpusampler import checks
+from gpusampler.checks import Number
+from gpusampler.samplers import state as states
+from gpusampler.schedules import MAX_STEP, Schedule
+from gpusampler.streams.pools import Change
+
+Row = tuple[Number, ...]
+
+
+class Timeline:
+    """`check(step, results)` turns what the schedules return into a row of `width` numbers, or raises.
+
+    It and the schedules must pickle if the sampler is to.
+    """
+
+    def __init__(
+        self, schedules: Sequence[Callable[[int], Any]], width: int, check: Callable[[int, list[Any]], Row]
+    ) -> None:
+        self._schedules = schedules
+        self._width = width
+        self._check = check
+        fixed = [each for each in schedules if isinstance(each, Schedule)]
+        self.feedback = len(fixed) < len(schedules)
+        self.known = 0 if self.feedback else MAX_STEP
+        """The first step that is not yet known."""
+        self.changes: list[Change] = [] if self.feedback else self._merge(fixed)
+
+    def _merge(self, schedules: list[Schedule]) -> list[Change]:
+        def tagged(i: int) -> Iterable[tuple[int, int, Any]]:
+            return ((step, i, value) for step, value in schedules[i]._changes())
+
+        results: list[Any] = [None] * len(schedules)
+        changes: list[Change] = [] if schedules else [(0, ())]
+        for step, group in itertools.groupby(
+            heapq.merge(*map(tagged, range(len(schedules)))), operator.itemgetter(0)
+        ):
+            for _, i, value in group:
+                results[i] = value
+            changes.append((step, self._check(step, results)))
+        return changes
+
+    def reach(self, step: int, follow: Callable[[list[Change]], object]) -> None:
+        """Ask the schedules about each new step up to this one. `follow` may refuse a change."""
+        while self.known <= step:
+            row = self._check(self.known, [schedule(self.known) for schedule in self._schedules])
+            if not self.changes or row != self.changes[-1][1]:
+                changes = [*self.changes, (self.known, row)]
+                follow(changes)
+                self.changes = changes
+            self.known += 1
+
+    def at(self, step: int) -> Row:
+        step = checks.integer("step", step, 0)
+        if self.feedback and step >= self.known:
+            raise ValueError(
+                f"step must be below {self.known}, as a feedback schedule is known only for steps already drawn; found {step}"
+            )
+        return self.changes[bisect.bisect_right(self.changes, step, key=operator.itemgetter(0)) - 1][1]
+
+    def history(self) -> dict[str, Any]:
+        """Return what a state must hold: nothing, unless there is feedback."""
+        changes = self.changes if self.feedback else []
+        return {
+            "feedback_known": self.known if self.feedback else 0,
+            "feedback_steps": [step for step, _ in changes],
+            "feedback_values": [value for _, row in changes for value in row],
+        }
+
+    def restore(self, state: Mapping[str, Any], follow: Callable[[list[Change]], object]) -> None:
+        if not self.feedback:
+            return
+        known = checks.integer("state['feedback_known']", states.field(state, "feedback_known"), 0, MAX_STEP)
+        steps, values = states.field(state, "feedback_steps"), states.field(state, "feedback_values")
+        if (
+            not isinstance(steps, list)
+            or not isinstance(values, list)
+            or len(values) != len(steps) * self._width
+        ):
+            raise ValueError(f"state must list {self._width} feedback_values for each of its feedback_steps")
+        steps = [checks.integer("state['feedback_steps']", step, 0) for step in steps]
+        if [*steps, known][0] != 0 or any(a >= b for a, b in itertools.pairwise([*steps, known])):
+            raise ValueError(f"state['feedback_steps'] must rise from 0 and stay below {known}")
+        changes = []
+        for i, step in enumerate(steps):
+            row = values[i * self._width : (i + 1) * self._width]
+            changes.append((step, self._check(step, row if len(self._schedules) == self._width else [row])))
+        follow(changes)
+        self.changes, self.known = changes, known

@@ -1,0 +1,123 @@
+"""Small runs of every sampler, whose indices `known_answers.txt` pins for every backend and release."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpusampler.backends.base import Array
+from gpusampler.samplers.curriculum import CurriculumSampler, Metric
+from gpusampler.samplers.embed import embed_shuffle
+from gpusampler.samplers.index import DistributedDeterministicSampler, DistributedRandomSampler
+from gpusampler.samplers.mixture import MixtureSampler
+from gpusampler.samplers.priority import PrioritySampler
+from gpusampler.schedules import Discrete, Linear, Root
+
+_N = 3001
+_SEED = 0xFEDCBA9876543210
+
+
+def _ints(modulus: int, n: int = _N) -> Array:
+    """Return scattered ints below `modulus`, by a formula that no NumPy release can change."""
+    return (np.arange(n, dtype=np.int64) ** 2 * 7919 + 13) % 1_000_003 % modulus
+
+
+def _shuffle(n: int, epoch: int = 0, **options: Any) -> Iterable[int]:
+    sampler = DistributedRandomSampler(n, **{"rank": 0, "world_size": 1, **options})
+    sampler.set_epoch(epoch)
+    return itertools.chain(itertools.islice(sampler, 600), sampler.indices(-100).tolist())
+
+
+def _batches(sampler: Any, step: int = 0) -> Iterable[int]:
+    sampler.seek(step)
+    epochs = itertools.chain.from_iterable(itertools.repeat(sampler))
+    return itertools.chain.from_iterable(itertools.islice(epochs, 90))
+
+
+def _curriculum(schedule: Any, by: str = "value", step: int = 0, **options: Any) -> Iterable[int]:
+    metrics = {"length": Metric(_ints(64), schedule, by=by)}
+    if options.pop("rarity", False):
+        rarity = (_ints(9973) / 128 - 30).astype(np.float32)
+        metrics["rarity"] = Metric(rarity, Root(-12.5, 50.0, 60))
+    options = {"batch_size": 24, "rank": 1, "world_size": 3, "seed": _SEED, **options}
+    return _batches(CurriculumSampler(metrics, **options), step)
+
+
+def _mixture(sizes: list[int], weights: Any, step: int = 0, **options: Any) -> Iterable[int]:
+    return _batches(
+        MixtureSampler(sizes, weights, batch_size=16, rank=0, world_size=2, seed=5, **options), step
+    )
+
+
+def _priority() -> Iterable[int]:
+    sampler = PrioritySampler(_ints(1000) / 8, batch_size=40, rank=0, world_size=1, seed=_SEED)
+    for step in range(12):
+        batch = sampler.sample()
+        yield from batch.tolist()
+        sampler.update(batch, np.ldexp(_ints(97 + step, 40).astype(np.float32), step))
+        yield from sampler.probabilities(batch[:2]).cpu().numpy().view(np.int64).tolist()
+
+
+def _spread_weights() -> Array:
+    """Return weights that grow by 2^10 with each unit of length, so that early pools are faint."""
+    return np.ldexp(_ints(50).astype(np.float64), (10 * _ints(64) - 400).astype(np.int32))
+
+
+def _labels() -> Iterable[int]:
+    return _batches(MixtureSampler.from_labels(_ints(50) // 7 - 2, batch_size=50, rank=0, world_size=1))
+
+
+CASES: dict[str, Callable[[], Iterable[int]]] = {
+    "in_order": lambda: DistributedDeterministicSampler(90, rank=2, world_size=3),
+    "shuffle_7": lambda: _shuffle(7),
+    "shuffle_1000": lambda: _shuffle(1000, epoch=3, seed=_SEED, rank=2, world_size=3),
+    "shuffle_10^12": lambda: _shuffle(10**12, seed=1, rank=5, world_size=8),
+    "shuffle_2^60": lambda: _shuffle(2**60, epoch=2**40),
+    "embed_shuffle": lambda: embed_shuffle(
+        DistributedRandomSampler(50, rank=0, world_size=1, seed=9), epoch=2
+    ),
+    "weighted": lambda: _shuffle(_N, epoch=1, weights=_ints(1000), num_draws=2**40, seed=_SEED),
+    "weighted_subnormal": lambda: _shuffle(_N, weights=_ints(1000).astype(np.int32).view(np.float32)),
+    "curriculum_value": lambda: _curriculum(Linear(0, 63, 70)),
+    "curriculum_percentile": lambda: _curriculum(Root(0.1, 100, 80), "percentile"),
+    "curriculum_two_metrics": lambda: _curriculum(Linear(5, 100, 50), "percentile", rarity=True),
+    "curriculum_falling": lambda: _curriculum(Discrete([20, 40, 10, 30, 63], [9, 20, 33, 50]), rarity=True),
+    "curriculum_feedback": lambda: _curriculum(
+        lambda step: (8, 30, 12, 50)[min(step // 7, 3)], grad_accum_steps=3
+    ),
+    "curriculum_unseen_first": lambda: _curriculum(Discrete([1, 20, 30, 63], [5, 9, 42]), unseen_first=True),
+    "curriculum_weighted": lambda: _curriculum(Linear(2, 63, 40), weights=_ints(50)),
+    "curriculum_faint_weights": lambda: _curriculum(
+        Linear(2, 63, 40, increment=15), weights=_spread_weights()
+    ),
+    "curriculum_far_step": lambda: _curriculum(
+        Linear(0, 63, 10**9, increment=9), step=10**10, steps_per_epoch=50
+    ),
+    "mixture": lambda: _mixture([5, 0, 300, 10**12], [0.25, 0, 0.5, 1e-3], step=10**9, steps_per_epoch=40),
+    "mixture_temperature": lambda: _mixture([10, 200, 3000], None, temperature=3),
+    "mixture_scheduled": lambda: _mixture([10, 200, 900], Discrete([[1, 0, 2], [3, 3, 1]], [25])),
+    "mixture_labels": _labels,
+    "priority": _priority,
+}
+
+
+def answer(name: str) -> str:
+    """Return a case's line in the file: its first indices, and a hash of them all as int64."""
+    indices = np.array(list(CASES[name]()), "<i8")
+    return f"{name} {hashlib.sha256(indices.tobytes()).hexdigest()[:32]} {' '.join(map(str, indices[:6]))}"
+
+
+def known_answers() -> dict[str, str]:
+    lines = Path(__file__).with_name("known_answers.txt").read_text(encoding="ascii").splitlines()
+    return {line.split()[0]: line for line in lines if not line.startswith("#")}
+
+
+def failures() -> list[str]:
+    """Return the cases that the backend now in use gets wrong."""
+    known = known_answers()
+    return [name for name in CASES if answer(name) != known[name]]

@@ -1,0 +1,125 @@
+"""How one metric admits samples. A difficulty becomes a level: an int, higher for a larger pool."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusampler.backends import Backend
+from gpusampler.backends import signatures as sig
+from gpusampler.checks import Number
+from gpusampler.schedules import exact
+from gpusampler.streams import percentiles
+from gpusampler.streams.base import id_dtype
+from gpusampler.streams.columns import Column, Source, key_of_float
+from gpusampler.streams.percentiles import Cutoff
+
+
+class Criterion(ABC):
+    """`bottom` is the lowest level that admits a sample, and `top` admits them all."""
+
+    bottom: int
+    top: int
+
+    def __init__(self, column: Column) -> None:
+        self.name = column.name
+        self.smallest = column.value_of(column.least)
+        self.column = column
+
+    @abstractmethod
+    def _level(self, difficulty: Number) -> int: ...
+
+    def cutoffs(self, backend: Backend, levels: Sequence[int]) -> list[Cutoff]:
+        """Return the cutoff of each level. Waits for the device only at a level's first use."""
+        return [Cutoff(level, self.column.n - 1) for level in levels]
+
+    def level(self, difficulty: Number, step: int) -> int:
+        level = self._level(difficulty)
+        if level < self.bottom:
+            raise ValueError(f"the pool is empty at step {step}: {self.describe(difficulty)}")
+        return min(level, self.top)
+
+    def describe(self, difficulty: Number) -> str:
+        return f"{self.name} has difficulty {difficulty}, and its smallest value is {self.smallest}"
+
+    def unlock(self, backend: Backend, stage: Tensor, levels: Sequence[int]) -> None:
+        """Raise each sample's stage to the first of some never-falling levels that admits it."""
+        if levels[0] == self.top:
+            return
+        n = self.column.n
+        distinct, first_stage = np.unique(np.array(levels, np.int64), return_index=True)
+        cutoffs = self.cutoffs(backend, distinct.tolist())
+        table = percentiles.upload_cutoffs(backend, cutoffs, n, ties=any(c.tie < n - 1 for c in cutoffs))
+        stage_of = backend.upload(np.append(first_stage, len(levels)).astype(np.int64))
+        backend.launch(sig.Unlock(stage, self.column.values, table, stage_of), n)
+
+
+class ByValue(Criterion):
+    """Admits value <= difficulty. A level is the largest key admitted."""
+
+    def __init__(self, column: Column) -> None:
+        super().__init__(column)
+        self.bottom, self.top = column.least, column.most
+        self._dtype, self._bias = column.values.data.dtype, column.values.bias
+
+    def _level(self, difficulty: Number) -> int:
+        if self._dtype.is_floating_point:
+            return key_of_float(_rounded(difficulty, self._dtype))
+        return math.floor(min(max(difficulty, -(2**65)), 2**65)) - self._bias
+
+
+class ByPercentile(Criterion):
+    """Admits the easiest ceil(n * difficulty / 100) samples. A level is that count."""
+
+    def __init__(self, column: Column) -> None:
+        super().__init__(column)
+        self.bottom, self.top = 1, column.n
+        self._known = {column.n: Cutoff(column.most, column.n - 1)}
+
+    def _level(self, difficulty: Number) -> int:
+        if not 0 <= difficulty <= 100:
+            raise ValueError(f"the percentile of {self.name} must be from 0 to 100; found {difficulty}")
+        return math.ceil(self.top * exact(difficulty) / 100)
+
+    def describe(self, difficulty: Number) -> str:
+        return f"{self.name} has difficulty {difficulty}%, and its smallest value is {self.smallest}"
+
+    def cutoffs(self, backend: Backend, levels: Sequence[int]) -> list[Cutoff]:
+        if new := [level for level in levels if level not in self._known]:
+            self._known.update(percentiles.select(backend, self.column, new))
+        return [self._known[level] for level in levels]
+
+
+def places_of(backend: Backend, ids: Column) -> Column:
+    """Return where each id stands in a list of them, counted from 1. Waits for the device.
+
+    This makes a metric that arrives sorted an ordinary one: difficulty k admits the first k ids.
+    """
+    n = ids.n
+    places = backend.zeros(n, id_dtype(n))
+    backend.launch(sig.InvertIds(sig.Ids.of(places), ids.values, n), n)
+    unsigned = places.view(torch.uint32) if places.dtype == torch.int32 else places
+    column = Column.load(backend, Source(ids.name, unsigned))
+    if column.least == 0:
+        missing = int((places == 0).view(torch.uint8).argmax())
+        raise ValueError(f"{ids.name} must list each id from 0 to {n - 1} once; {missing} is missing")
+    return column
+
+
+def _rounded(value: Number, dtype: torch.dtype) -> float:
+    """Round to the nearest value of a float dtype, ties to even, in one step."""
+    if value in (0, math.inf, -math.inf) or (dtype == torch.float64 and isinstance(value, float)):
+        return float(value)
+    info = torch.finfo(dtype)
+    exponent = abs(value).bit_length() if isinstance(value, int) else math.frexp(value)[1]
+    spacing = max(Fraction(2) ** (exponent - 1), Fraction(info.smallest_normal)) * Fraction(info.eps)
+    result = round(Fraction(value) / spacing) * spacing
+    if abs(result) > info.max:
+        return math.inf if value > 0 else -math.inf
+    return float(result)

@@ -1,0 +1,187 @@
+"""Cuts the stream into windows, within which a position's index needs no other draw.
+
+The stream is cut into *pieces* at each stage and at the end of each *period* (an epoch, or one step
+if stages are not known in advance). A piece is as many whole windows as fit, each a permutation of
+the pool, and then a short window in which every cluster has a quota and goes on where it left off.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gpusampler.backends import Backend
+from gpusampler.backends import signatures as sig
+from gpusampler.backends.base import Array
+from gpusampler.streams.base import Purpose, Share, random_bits
+from gpusampler.streams.pools import Stage, stage_index
+from gpusampler.streams.quotas import quota_ends
+
+
+@dataclass
+class Window:
+    """Positions `start` to `stop`: whole windows if `ends` is None, and else one with quotas.
+
+    `ends` are the running sums of the quotas, and `drawn` is how many draws each cluster gave before.
+    """
+
+    stage: Stage
+    start: int
+    stop: int
+    ends: Array | None = None
+    drawn: Array | None = None
+    _clusters: sig.Clusters | None = None
+
+    def fill(self, backend: Backend, out: Tensor, seed: int, share: Share, order: Tensor | None) -> None:
+        if self._clusters is None:
+            self._clusters = self._upload(backend)
+        length = sig.Divisor.of(self.stage.size if self.ends is None else self.stop - self.start)
+        positions, domain = share.for_kernel(self.start), Purpose.WINDOW.domain()
+        kernel = sig.DrawWindows(
+            out, positions, seed, domain, self.start, length, self._clusters, sig.Ids.of(order)
+        )
+        backend.launch(kernel, out.numel(), work=(2 if self.ends is None else 8) * out.numel())
+
+    def _upload(self, backend: Backend) -> sig.Clusters:
+        if self.ends is None or self.drawn is None:
+            return sig.Clusters()
+        bounds = self.stage.bounds
+        table = np.empty((5, len(self.ends)), np.int64)
+        table[0], table[1], table[2] = self.ends, self.drawn, bounds[:-1]
+        table[1, 1:] -= self.ends[:-1]
+        table[3] = np.maximum(bounds[1:] - bounds[:-1], 1)
+        table[4] = (np.uint64(sig.MASK) // table[3].view(np.uint64)).view(np.int64)
+        domain = Purpose.LAP.domain(self.stage.era.first_stage)
+        return sig.Clusters(backend.upload(table), len(self.ends), domain)
+
+
+class _Ledger(NamedTuple):
+    """What the clusters have given before `position`, where a piece begins. Never changed in place."""
+
+    seed: int
+    position: int
+    stage: int
+    drawn: Array
+    unseen: Array
+
+
+class Windows:
+    """`period` is in steps, and `stages` may grow."""
+
+    def __init__(
+        self, stages: Sequence[Stage], step_size: int, period: int, *, unseen_first: bool = False
+    ) -> None:
+        self._stages = stages
+        self._step_size = step_size
+        self._period = period * step_size
+        self._unseen_first = unseen_first
+        self._latest: tuple[list[Window], _Ledger] | None = None  # a piece, and the ledger after it
+
+    def cover(self, seed: int, start: int, stop: int) -> Iterator[Window]:
+        """Yield the windows that hold the positions from `start` to before `stop`."""
+        while start < stop:
+            windows = self._piece(seed, start)
+            yield from (window for window in windows if window.start < stop and window.stop > start)
+            start = windows[-1].stop
+
+    def _piece(self, seed: int, position: int) -> list[Window]:
+        latest = self._latest
+        if latest and latest[1].seed == seed and latest[0][0].start <= position < latest[1].position:
+            return latest[0]
+        era = self._stages[stage_index(self._stages, position // self._step_size)].era
+        era_start = self._start(era.first_stage)
+        if latest and latest[1].seed == seed and era_start < latest[1].position <= position:
+            ledger = latest[1]
+        else:
+            nothing = np.zeros(0, np.int64)
+            ledger = _Ledger(seed, era_start, era.first_stage, nothing, nothing)
+        while True:
+            ledger = self._enter(ledger)
+            stage_stop = self._start(ledger.stage + 1) if ledger.stage + 1 < len(self._stages) else 2**64
+            periods = (min(stage_stop, position) - ledger.position) // self._period
+            if periods and ledger.position % self._period == 0 and not ledger.unseen.any():
+                ledger = self._skip(ledger, periods)
+                continue
+            period_stop = (ledger.position // self._period + 1) * self._period
+            windows, ledger = self._cut(ledger, min(stage_stop, period_stop))
+            if position < ledger.position:
+                self._latest = windows, ledger
+                return windows
+
+    def _start(self, stage: int) -> int:
+        return self._stages[stage].step * self._step_size
+
+    def _enter(self, ledger: _Ledger) -> _Ledger:
+        """Move on to the stage that begins here, if one does, and open its new clusters."""
+        index = ledger.stage
+        if index + 1 < len(self._stages) and self._start(index + 1) == ledger.position:
+            index += 1
+        bounds = self._stages[index].bounds[len(ledger.drawn) :]
+        sizes = bounds[1:] - bounds[:-1]
+        drawn = np.concatenate([ledger.drawn, np.zeros(len(sizes), np.int64)])
+        unseen = np.concatenate([ledger.unseen, sizes]) if self._unseen_first else ledger.unseen
+        return _Ledger(ledger.seed, ledger.position, index, drawn, unseen)
+
+    def _skip(self, ledger: _Ledger, periods: int) -> _Ledger:
+        """Pass over whole periods of one stage at once."""
+        short = self._short(ledger, self._period)
+        drawn = (
+            ledger.drawn + _steps(self._quota_ends(ledger, short, periods=periods)) if short else ledger.drawn
+        )
+        return ledger._replace(position=ledger.position + periods * self._period, drawn=drawn)
+
+    def _cut(self, ledger: _Ledger, stop: int) -> tuple[list[Window], _Ledger]:
+        """Return the windows of the piece that ends at `stop`, and the ledger after it."""
+        stage, start, drawn, unseen = self._stages[ledger.stage], ledger.position, ledger.drawn, ledger.unseen
+        windows: list[Window] = []
+
+        def add(length: int, ends: Array | None = None, before: Array | None = None) -> None:
+            nonlocal start
+            if length:
+                windows.append(Window(stage, start, start + length, ends, before))
+                start += length
+
+        if waiting := int(unseen.sum()):
+            if stop - start >= stage.size:
+                # A whole window in two parts: the unseen end of each first lap, then its beginning.
+                ends = unseen.cumsum()
+                add(waiting, ends, drawn)
+                add(stage.size - waiting, stage.bounds[1:] - ends, np.zeros_like(drawn))
+                unseen = np.zeros_like(unseen)
+            else:
+                length = min(waiting, stop - start)
+                ends = self._quota_ends(ledger, length, shares=unseen.cumsum())
+                add(length, ends, drawn)
+                drawn, unseen = drawn + _steps(ends), unseen - _steps(ends)
+        short = self._short(ledger, stop - start)
+        add(stop - start - short)
+        if short:
+            ends = self._quota_ends(ledger, short)
+            add(short, ends, drawn)
+            drawn = drawn + _steps(ends)
+        return windows, _Ledger(ledger.seed, stop, ledger.stage, drawn, unseen)
+
+    def _short(self, ledger: _Ledger, length: int) -> int:
+        """Return how much of `length` whole windows leave over. Given shares allow no whole windows."""
+        stage = self._stages[ledger.stage]
+        return length % stage.size if stage.shares is None else length
+
+    def _quota_ends(
+        self, ledger: _Ledger, length: int, *, shares: Array | None = None, periods: int = 1
+    ) -> Array:
+        stage = self._stages[ledger.stage]
+        if shares is None:
+            shares = stage.bounds[1:] if stage.shares is None else stage.shares
+        key, _ = random_bits(ledger.seed, Purpose.QUOTA.domain(), self._start(ledger.stage))
+        return quota_ends(shares, length, key, ledger.position // self._period, periods)
+
+
+def _steps(ends: Array) -> Array:
+    """Undo a running sum."""
+    steps = ends.copy()
+    steps[1:] -= ends[:-1]
+    return steps

@@ -1,0 +1,43 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gpusampler import backends
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    # The backend fixture only sets a variable, which every example may share.
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+CUDA_OBSTACLE = backends.cuda_obstacle()
+BACKENDS = ["numpy", "native"] + ([] if CUDA_OBSTACLE else [pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also run the tests of more than 2^31 samples")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and CUDA_OBSTACLE:
+        pytest.skip(CUDA_OBSTACLE)
+    if item.get_closest_marker("huge") and not item.config.getoption("--huge", False):
+        pytest.skip("needs --huge")
+
+
+@pytest.fixture(autouse=True)
+def _not_under_a_launcher(monkeypatch):
+    for name in ("RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """Run a test once on each backend of this machine. One that should work but does not is an error."""
+    monkeypatch.setenv("GPUSAMPLER_BACKEND", request.param)
+    chosen = backends.default_backend()
+    assert chosen.name == request.param
+    return chosen
