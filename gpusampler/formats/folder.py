@@ -124,8 +124,11 @@ def check_names(names: Iterable[str]) -> None:
 
 def write_result(folder: Path, name: str, values: NDArray[Any]) -> Result:
     """Write one metric's file, and return its entry for the manifest."""
+    values = np.asarray(values, order="C")
     with atomic_write(folder / file_name(name)) as file:
-        np.save(file, np.asarray(values, order="C"), allow_pickle=False)
+        # Not `np.save`: it writes past the file object, and so loses the cause when the disk is full.
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
+        file.write(values.reshape(-1).data)
     return Result(values.dtype.name, values.shape, _checksum(values))
 
 

@@ -1,0 +1,184 @@
+"""One rank's view of the `out` folder: what it holds, whether that may be reused, and adding to it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import glob
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..formats import folder
+from . import digests, spot_checks
+from .job import Job
+from .shards import Shard, read_shards, write_shards
+
+
+class Output:
+    """Of the ranks that see one unfinished folder, one is its writer. The others leave it alone."""
+
+    def __init__(self, path: Any, job: Job) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"out must be the path of a folder, or None; found {path!r:.60}")
+        if not os.fspath(path):
+            raise ValueError("out must be the path of a folder, or None; found ''")
+        self.path = Path(path).expanduser().absolute()
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"out must be a folder; found the file {self.path}")
+        folder.check_names(job.kinds)
+        self._job = job
+        self._shards = self.path / folder.SHARDS
+        self._found = folder.read_manifest(self.path)
+        self.complete = self._found is not None and self._found.complete
+        self.is_writer = False
+        self.done = 0  # The folder has results for the positions before this one.
+        self.saved: list[tuple[Shard, Shard]] = []  # An unfinished folder's shards, each with its check.
+        self.checks: list[Shard] = []  # A complete folder's.
+        if not self.complete:
+            self._refuse_to_overwrite()
+
+    def elect(self, token: str) -> None:
+        """Try to be the writer. Of the ranks that share a file system, only one can make the same folder."""
+        if not self.complete:
+            self._shards.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                (self._shards / f"writer-{token}").mkdir()
+                self.is_writer = True
+
+    def inspect(self, token: str, verify: bool) -> int:
+        """Return how many samples' results can be reused. If they are of something else, refuse them."""
+        if not self.complete and not self.is_writer:
+            return 0
+        if self.is_writer:
+            (self._shards / f"writer-{token}").rmdir()
+        job, found = self._job, self._found
+        if found is not None:
+            self._read_work(found)
+        self._manifest = folder.Manifest(
+            run=found.run if found is not None and self.done else secrets.token_hex(8),
+            samples=job.samples,
+            kinds=job.kinds,
+            index_key=job.index_key,
+            sample_indices=None if job.sample_indices is None else digests.of_array(job.sample_indices),
+            digests=digests.of_job(job) if verify or self.is_writer else {},
+        )
+        if found is not None and self.done:
+            self._compare_arguments(found)
+            if verify:
+                self._compare_contents(found)
+        return self.done
+
+    def begin(self) -> None:
+        """Claim the folder for this run."""
+        if self.is_writer:
+            folder.write_manifest(self.path, self._manifest)
+
+    def save(self, shard: Shard, check: Shard) -> None:
+        """Keep a shard, if it is the next that this folder lacks."""
+        if self.is_writer and shard.span.start == self.done:
+            self._check_still_ours()
+            write_shards(self._shard_file(self.done), [shard, check], {"run": self._manifest.run})
+            self.done = shard.span.stop
+
+    def finish(self, results: dict[str, NDArray[Any]], checks: list[Shard]) -> None:
+        """Write the results, then the manifest that makes them count, and only then delete the shards."""
+        if self.is_writer:
+            self._check_still_ours()
+            entries = {name: folder.write_result(self.path, name, values) for name, values in results.items()}
+            write_shards(self.path / folder.CHECKS, checks, {"run": self._manifest.run})
+            folder.write_manifest(self.path, dataclasses.replace(self._manifest, results=entries))
+        if self.is_writer or self.complete:
+            shutil.rmtree(self._shards, ignore_errors=True)
+            for name in (folder.MANIFEST, *self._result_files()):  # What kills during a write left behind.
+                for draft in self.path.glob(f".{glob.escape(name[:40])}.{'?' * 16}.tmp"):
+                    with contextlib.suppress(OSError):
+                        draft.unlink()
+
+    def results(self) -> dict[str, NDArray[Any]]:
+        """Read the results of a complete folder."""
+        assert self._found is not None
+        return {
+            name: folder.read_result(self.path, name, entry) for name, entry in self._found.results.items()
+        }
+
+    def _shard_file(self, start: int) -> Path:
+        return self._shards / f"{start}.npz"
+
+    def _result_files(self) -> list[str]:
+        return [folder.CHECKS, *map(folder.file_name, self._job.kinds)]
+
+    def _refuse_to_overwrite(self) -> None:
+        ours = [] if self._found is None else [folder.CHECKS, *map(folder.file_name, self._found.kinds)]
+        for name in self._result_files():
+            if name not in ours and os.path.lexists(self.path / name):
+                raise FileExistsError(
+                    f"{self.path / name} is no part of an analysis; move it, or choose another out"
+                )
+
+    def _read_work(self, found: folder.Manifest) -> None:
+        if found.complete:
+            self.checks = self._read(self.path / folder.CHECKS, found)
+            self.done = found.samples
+            return
+        while (
+            len(pair := self._read(self._shard_file(self.done), found)) == 2
+            and pair[0].span.start == self.done
+        ):
+            self.saved.append((pair[0], pair[1]))
+            self.done = pair[0].span.stop
+
+    @staticmethod
+    def _read(path: Path, found: folder.Manifest) -> list[Shard]:
+        """Return a file's shards, or none if it is absent, damaged or another run's."""
+        shards, note = read_shards(path) or ([], {})
+        for shard in shards:
+            kinds = dict.fromkeys(shard.values, "per_sample") | dict.fromkeys(shard.totals, "total")
+            if note.get("run") != found.run or kinds != found.kinds or shard.span.stop > found.samples:
+                return []
+        return shards
+
+    def _compare_arguments(self, found: folder.Manifest) -> None:
+        wanted = self._manifest
+        if found.samples != wanted.samples:
+            raise self._refusal(f"it is of {found.samples} samples, and this dataset has {wanted.samples}")
+        if found.kinds != wanted.kinds:
+            old, new = folder.describe_metrics(found.kinds), folder.describe_metrics(wanted.kinds)
+            raise self._refusal(f"its metrics are {old}, and this call's are {new}")
+        # Shards are in order of position, so until the end it costs nothing to take the ids from elsewhere.
+        if found.index_key != wanted.index_key and (found.complete or wanted.index_key is not None):
+            raise self._refusal(
+                f"its index_key is {found.index_key!r}, and this call's is {wanted.index_key!r}"
+            )
+        if found.complete and found.sample_indices != wanted.sample_indices:
+            raise self._refusal("it was made with other sample_indices")
+
+    def _compare_contents(self, found: folder.Manifest) -> None:
+        trust = ", or pass verify=False if its results still hold"
+        if label := digests.first_difference(found.digests, self._manifest.digests):
+            raise self._refusal(f"{label} has changed", trust)
+        checks = self.checks if found.complete else spot_checks.choose([c for _, c in self.saved], self.done)
+        if not checks:
+            raise self._refusal(f"{folder.CHECKS} is missing or damaged, so it cannot be checked", trust)
+        if finding := spot_checks.find_change(self._job, checks):
+            change, is_random = finding
+            cause = "; that changes on every call (dropout, random masks?), so nothing can be checked"
+            raise self._refusal(change + (cause if is_random else ""), trust)
+
+    def _refusal(self, cause: str, way_out: str = "") -> ValueError:
+        state = "a finished" if self.complete else "an unfinished"
+        return ValueError(
+            f"{self.path} holds {state} analysis that does not match this call: {cause}. "
+            f"Choose another out, or delete the folder{way_out}"
+        )
+
+    def _check_still_ours(self) -> None:
+        current = folder.read_manifest(self.path)
+        if current is None or current.run != self._manifest.run or current.complete:
+            raise RuntimeError(
+                f"{self.path} was changed by something else during the analysis; each job needs its own out"
+            )

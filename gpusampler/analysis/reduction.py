@@ -1,0 +1,92 @@
+"""The reduce: put each shard's values in order of sample id, and add up the totals."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from . import totals
+from .job import Job
+from .shards import Shard, add_totals, check_same_id_source
+
+
+class Reducer:
+    """Takes shards, and gives the results once it has had every position."""
+
+    def __init__(self, job: Job) -> None:
+        self._samples = job.samples
+        self._ids = SampleIds(job)
+        self._values: dict[str, NDArray[Any]] = {}
+        self._sums: dict[str, NDArray[Any]] = {}
+
+    def add(self, shard: Shard) -> None:
+        ids = self._ids.of(shard)
+        places = slice(shard.span.start, shard.span.stop) if ids is None else ids
+        for name, values in shard.values.items():
+            held = self._values[name] if name in self._values else np.empty(self._samples, values.dtype)
+            self._values[name] = held.astype(np.promote_types(held.dtype, values.dtype), copy=False)
+            self._values[name][places] = values
+        add_totals(self._sums, shard)
+
+    def results(self) -> dict[str, NDArray[Any]]:
+        sums = {name: totals.finish(name, torch.from_numpy(pair)) for name, pair in self._sums.items()}
+        return self._values | {name: total.numpy() for name, total in sums.items()}
+
+
+class SampleIds:
+    """Decides each sample's id, and finds a bad one as soon as its shard arrives."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._first: tuple[range, bool] | None = None
+        self._seen = np.zeros(job.samples, bool)
+        self._warned = False
+
+    def of(self, shard: Shard) -> NDArray[np.int64] | None:
+        """Return the ids of a shard's samples, or `None` if they are its positions."""
+        job, span = self._job, shard.span
+        ids = None if job.index_key is None else shard.ids
+        listed = None if job.sample_indices is None else job.sample_indices[span.start : span.stop]
+        if self._first is None:
+            self._first = (span, ids is not None)
+            if ids is None and job.sample_indices is not None:
+                advice = "Leave sample_indices out to number the samples by position"
+                self._claim(job.sample_indices, 0, "sample_indices", advice)
+        check_same_id_source(*self._first, span, ids is not None)
+        if ids is None:
+            return listed
+
+        source = f"the batch's {job.index_key!r} field"
+        advice = "If the field is not what the training dataset's __getitem__ takes, pass index_key=None"
+        self._claim(ids, span.start, source, advice)
+        if listed is not None and not self._warned and (ids != listed).any():
+            self._warned = True
+            row = int((ids != listed).argmax())
+            warnings.warn(
+                f"{source} gives the id {ids[row]} at position {span[row]}, and sample_indices gives "
+                f"{listed[row]}. The field wins; pass index_key=None to use sample_indices",
+                stacklevel=1,
+            )
+        return ids
+
+    def _claim(self, ids: NDArray[np.int64], start: int, source: str, advice: str) -> None:
+        """Mark ids as taken. With n of them in range and none twice, none can be missing either."""
+        samples = self._job.samples
+        bad, fault = (ids < 0) | (ids >= samples), "is out of range"
+        if not bad.any():
+            bad, fault = self._seen[ids], "came before"
+            ordered = np.sort(ids)
+            repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+            if len(repeated):
+                bad[np.flatnonzero(ids == repeated[0])[1]] = True
+        if bad.any():
+            row = int(bad.argmax())
+            raise ValueError(
+                f"sample ids must be each of 0 to {samples - 1} exactly once, but {source} gives {ids[row]} "
+                f"at position {start + row}, which {fault}. {advice}"
+            )
+        self._seen[ids] = True

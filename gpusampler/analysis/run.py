@@ -1,0 +1,199 @@
+"""`analyze`: the ranks work through the dataset in rounds, one shard each, and share every round's results.
+
+So a failure reaches all ranks within one shard, no collective waits longer than one, and the finished work is
+always the positions before some point: any number of ranks can carry on from there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import secrets
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .. import checks
+from ..formats.folder import describe_metrics
+from . import batches, digests, spot_checks
+from .job import Job
+from .mapping import map_span, shard_batches
+from .output import Output
+from .reduction import Reducer
+from .shards import Shard, join
+from .team import Team
+from .totals import Total
+
+_FEWEST_SAVES = 16
+_log = logging.getLogger("gpusampler")
+
+
+def analyze(
+    dataset: Any,
+    metrics: Mapping[str, Callable[[Any], Any] | Total],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    batch_size: int = 1024,
+    num_workers: int = 0,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    sample_indices: Any = None,
+    index_key: str | None = "index",
+    group: Any = None,
+    device: torch.device | str | int | None = None,
+    progress: bool = True,
+    verify: bool = True,
+) -> dict[str, Tensor]:
+    """Compute metrics over a dataset, in one pass, shared among all ranks.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        metrics: `{name: fn}`, where `fn(batch)` returns one value a sample, or `{name: Total(fn)}`.
+            The functions run without gradients, and must not call collectives.
+        out: A folder for `<name>.npy` and `manifest.json`. The same call resumes an unfinished folder and
+            reads a finished one. A folder made from other data or metrics is a `ValueError`.
+        batch_size, num_workers, collate_fn: As for a `DataLoader`, on each rank.
+        sample_indices: The id of the sample at each position, if that is not the position itself.
+        index_key: The field of a batch that holds its ids, and overrides `sample_indices`. `None` ignores it.
+        group: The ranks that make this call. By default, all of them.
+        device: Where to move each batch before the functions see it.
+        progress: Whether rank 0 shows a progress bar.
+        verify: Whether to compare checksums and compute a few batches again before `out` is reused.
+
+    Returns:
+        On every rank, each metric's values in order of sample id, or its total, as CPU tensors.
+    """
+
+    def prepare() -> Job:
+        checks.flag("progress", progress)
+        checks.flag("verify", verify)
+        return Job(
+            dataset,
+            metrics,
+            batch_size=batch_size,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            sample_indices=sample_indices,
+            index_key=index_key,
+            device=device,
+        )
+
+    team = Team(group, device)
+    job = team.own(prepare)
+    results = run(job, team, out=out, progress=progress, verify=verify)
+    return {name: torch.from_numpy(results[name]) for name in job.kinds}
+
+
+def run(
+    job: Job,
+    team: Team,
+    *,
+    out: Any = None,
+    progress: bool = True,
+    verify: bool = True,
+    check_shard: Callable[[Shard], None] = lambda shard: None,
+) -> dict[str, NDArray[Any]]:
+    """Carry out a job. `check_shard` sees each round's results, and may end the run by raising."""
+    token = _agree(job, team, out is not None)
+    reducer = Reducer(job)
+    spot: list[Shard] = []
+    output, done = None, 0
+
+    def take(shard: Shard, check: Shard) -> None:
+        check_shard(shard)
+        reducer.add(shard)
+        if output is not None:
+            spot.append(check)
+            output.save(shard, check)
+
+    if out is not None:
+        output = opened = team.own(Output, out, job)
+        team.each(opened.elect, token)
+        states = team.each(lambda: (opened.inspect(token, verify), opened.complete))
+        source = states.index(max(states))  # Folders on separate disks may have got differently far.
+        done, complete = states[source]
+        if done and team.rank == 0:
+            how = "checksums and spot checks found no change" if verify else "unverified"
+            _log.warning("Reusing the results for %d of %d samples in %s (%s)", done, job.samples, out, how)
+        team.each(opened.begin)
+        if complete:
+            results, spot = team.share(source, lambda: (opened.results(), opened.checks))
+            team.each(opened.finish, results, spot)
+            return results
+        for shard, check in team.share(source, lambda: opened.saved):
+            team.each(take, shard, check)
+        opened.saved.clear()
+
+    with contextlib.closing(_map(job, team, done, out is not None, progress)) as rounds:
+        for shard, check in rounds:
+            team.each(take, shard, check)
+    results = reducer.results()
+    if output is not None:
+        team.each(output.finish, results, spot_checks.choose(spot, job.samples))
+    return results
+
+
+def _agree(job: Job, team: Team, saves: bool) -> str:
+    """Check that every rank made the same call, and return a random name for this one."""
+    call = {
+        "len(dataset)": job.samples,
+        "metrics": describe_metrics(dict(sorted(job.kinds.items()))),
+        "batch_size": job.batch_size,
+        "index_key": job.index_key,
+        "sample_indices": None if job.sample_indices is None else digests.of_array(job.sample_indices),
+        "out": "a folder" if saves else None,
+    }
+    calls = team.each(lambda: (call, secrets.token_hex(8)))
+    for rank, (other, _) in enumerate(calls):
+        for key, value in calls[0][0].items():
+            if other[key] != value:
+                raise ValueError(
+                    f"every rank must analyze the whole of the same dataset in the same way, but {key} is "
+                    f"{value} on rank 0 and {other[key]} on rank {rank}"
+                )
+    return calls[0][1]
+
+
+def _rounds(job: Job, ranks: int, start: int, saves: bool) -> Iterator[list[range]]:
+    """Yield each round's span for every rank. Batches are cut alike for any number of ranks."""
+    most = shard_batches(job)
+    if saves:
+        most = min(most, -(-job.samples // (job.batch_size * ranks * _FEWEST_SAVES)))
+    for whole in batches.cut(range(start, job.samples), most * ranks * job.batch_size):
+        count = -(-len(whole) // job.batch_size)
+        bounds = [-(-count * rank // ranks) * job.batch_size for rank in range(ranks + 1)]
+        yield [whole[low:high] for low, high in itertools.pairwise(bounds)]
+
+
+def _map(
+    job: Job, team: Team, start: int, saves: bool, progress: bool
+) -> Generator[tuple[Shard, Shard], None, None]:
+    """Yield the results of each round from position `start`, and of the round's first batch."""
+    own = (spans[team.rank] for spans in _rounds(job, team.size, start, saves))
+    parts = itertools.chain.from_iterable(batches.cut(span, job.batch_size) for span in own)
+    hidden = not progress or team.rank != 0
+    with (
+        contextlib.closing(batches.load(job, parts, seed=start + team.rank)) as loaded,
+        tqdm(total=job.samples, initial=start, desc="analyze", unit=" samples", disable=hidden) as bar,
+    ):
+
+        def work(spans: list[range]) -> tuple[Shard, Shard | None] | None:
+            if not spans[team.rank]:
+                return None
+            stop = max(span.stop for span in spans)
+            # Until the round ends, the bar takes the other ranks to be as fast as this one.
+            shard, check = map_span(
+                job, spans[team.rank], loaded, lambda rows: bar.update(min(rows * team.size, stop - bar.n))
+            )
+            return shard, check if team.rank == 0 else None
+
+        for spans in _rounds(job, team.size, start, saves):
+            results = [result for result in team.each(work, spans) if result is not None]
+            check = results[0][1]
+            assert check is not None
+            yield join([shard for shard, _ in results]), check

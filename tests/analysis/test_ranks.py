@@ -1,0 +1,185 @@
+"""`analyze` on real gloo ranks, and under torchrun."""
+
+import contextlib
+import io
+import json
+import logging
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from gpusampler.analysis import Total, analyze, team
+from gpusampler.formats.folder import metric_file
+from tests.analysis.examples import Texts, Watched, as_lists, expected, metrics
+from tests.processes import run_ranks, torchrun
+
+N = 203
+SIZES = [(1, 4, 2), (2, 1, 0), (23, 5, 2), (N, 3, 0)]  # samples, batch size, loader workers
+
+
+def run(n=N, watched=None, **options):
+    return as_lists(analyze(Texts(n), metrics(watched), **{"batch_size": 3, "progress": False, **options}))
+
+
+def float_total():
+    values = torch.randn(5000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return analyze(values, {"t": Total(torch.sum)}, batch_size=7, progress=False)["t"].item()
+
+
+def everything():
+    for n, batch_size, workers in SIZES:
+        options = {"batch_size": batch_size, "progress": False}
+        order = [Texts(n, order=5).id_at(p) for p in range(n)]
+        for results in (
+            analyze(Texts(n), metrics(), **options),
+            analyze(Texts(n, order=5), metrics(), sample_indices=order, **options),
+            analyze(Texts(n, order=5, index_shape=(1,)), metrics(), num_workers=workers, **options),
+        ):
+            assert as_lists(results) == expected(n)
+    watched = Watched()
+    with contextlib.redirect_stderr(io.StringIO()) as bar:
+        run(watched=watched, progress=True)
+    return watched.seen, bar.getvalue(), float_total()
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_share_the_work_and_all_get_one_process_result(ranks):
+    seen, bars, totals = zip(*run_ranks(ranks, everything), strict=True)
+    assert sorted(sample for share in seen for sample in share) == list(range(N))
+    assert max(map(len, seen)) - min(map(len, seen)) <= 2 * 3
+    assert f"{N}/{N}" in bars[0]
+    assert not any(bars[1:])
+    assert set(totals) == {float_total()}
+
+
+def in_a_subgroup_with_small_messages(folder):
+    team._MESSAGE_BYTES = 1000
+    group = dist.new_group([1, 2])
+    if dist.get_rank() == 0:
+        with pytest.raises(TypeError, match="that this rank belongs to"):
+            run(group=group)
+        return None
+    return [run(group=group), run(group=group, out=folder), run(group=group, out=folder)]
+
+
+def test_a_group_without_rank_0_and_messages_in_pieces(tmp_path):
+    assert run_ranks(3, in_a_subgroup_with_small_messages, tmp_path) == [None, *[[expected(N)] * 3] * 2]
+
+
+def failures(folder):
+    rank = dist.get_rank()
+    watched = Watched(fail_at=70)
+    with pytest.raises(RuntimeError, match="metric 'sum' failed on samples 64 to 127: ZeroDivisionError"):
+        run(10**5, watched, batch_size=64, out=folder / "failed")
+    assert len(watched.seen) <= 64 * 64  # Nobody goes on past the round.
+    for error, message, fn in [
+        (ValueError, "NaN for sample 8", lambda batch: (batch - 8) / (batch - 8)),
+        (ValueError, r"shape \[2\] for samples 6 to 8", lambda batch: batch[: 2 if rank == 2 else 3]),
+        (TypeError, "real numbers", lambda batch: None if rank == 1 else batch),
+        (ValueError, "one shape", Total(lambda batch: torch.zeros(rank + 1))),
+    ]:
+        with pytest.raises(error, match=f"'m'.*{message}"):
+            analyze(range(9), {"m": fn}, batch_size=3, progress=False)
+    with pytest.raises(ValueError, match="batch_size must be at least 1"):
+        run(batch_size=rank)
+    with pytest.raises(ValueError, match=r"len\(dataset\) is 9 on rank 0 and 10 on rank 1"):
+        run(9 + rank)
+    with pytest.raises(ValueError, match="out is a folder on rank 0 and None on rank 1"):
+        run(out=None if rank else folder)
+    with pytest.raises(NotADirectoryError):
+        run(out=__file__ if rank == 2 else folder / "unused")
+    with pytest.raises(ValueError, match="gives 0 at position 3, which came before"):
+        analyze([{"index": i % 3} for i in range(9)], {"m": lambda batch: batch["index"]}, batch_size=3)
+    return run()
+
+
+def test_a_failure_on_one_rank_is_raised_on_all_and_the_group_stays_usable(tmp_path):
+    assert run_ranks(3, failures, tmp_path) == [expected(N)] * 3
+
+
+def with_folders(folders, fail_at=None, kill=False):
+    logging.disable()
+    watched = Watched(fail_at, kill)
+    return run(watched=watched, out=folders[dist.get_rank()]), watched.seen
+
+
+def assert_finished(folder):
+    assert {name: np.load(metric_file(folder, name)).tolist() for name in expected(N)} == expected(N)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("aa", "aaa"), ("aaa", "a"), ("a", "aa"), ("abc", "cb"), ("ab", "cdb"), ("aab", "bca")],
+)
+def test_a_killed_run_resumes_on_other_ranks_with_or_without_a_shared_disk(tmp_path, before, after):
+    with pytest.raises((ChildProcessError, RuntimeError)):  # The killed rank, or a peer that lost it.
+        run_ranks(len(before), with_folders, [tmp_path / disk for disk in before], 170, True)
+    for disk in before:
+        with pytest.raises(ValueError, match="unfinished"):
+            metric_file(tmp_path / disk, "sum")
+    results, seen = zip(
+        *run_ranks(len(after), with_folders, [tmp_path / disk for disk in after]), strict=True
+    )
+    assert list(results) == [expected(N)] * len(after)
+    assert len({sample for share in seen for sample in share}) <= N // 2
+    for disk in after:
+        assert_finished(tmp_path / disk)
+
+
+def test_a_finished_folder_on_one_disk_reaches_the_others(tmp_path):
+    run(out=tmp_path / "b")
+    with pytest.raises(RuntimeError, match="on purpose"):
+        run(watched=Watched(fail_at=50), out=tmp_path / "c")
+    results, seen = zip(*run_ranks(3, with_folders, [tmp_path / disk for disk in "abc"]), strict=True)
+    assert list(results) == [expected(N)] * 3
+    assert not seen[0]
+    for disk in "abc":
+        assert_finished(tmp_path / disk)
+    shutil.rmtree(tmp_path / "b")
+    analyze(Texts(N, shift=1), metrics(), out=tmp_path / "b", progress=False)
+    with pytest.raises(ValueError, match="does not match this call"):
+        run_ranks(2, with_folders, [tmp_path / disk for disk in "ab"])
+
+
+@pytest.mark.parametrize(
+    ("backends", "preferred", "device"),
+    [
+        ("cpu:gloo,cuda:gloo", ("cuda:1", None), "cpu"),
+        ("cuda:nccl,cpu:gloo", ("cuda:1", None), "cpu"),
+        ("cuda:nccl", ("cuda:1", torch.device("cuda:2")), "cuda:1"),
+        ("cuda:nccl", (3, None), "cuda:3"),
+        ("cuda:nccl", ("cpu", torch.device("cuda:2")), "cuda:2"),
+        ("cuda:nccl", (None, None), "cuda"),
+    ],
+)
+def test_collectives_use_a_device_that_the_backend_takes(backends, preferred, device):
+    assert team.collective_device(backends, *preferred) == torch.device(device)
+
+
+SCRIPT = """
+import json, os, pathlib
+import torch.distributed as dist
+from gpusampler.analysis import analyze
+from tests.analysis.examples import Texts, Watched, as_lists, metrics
+
+def run(out):
+    watched = Watched()
+    return as_lists(analyze(Texts(40), metrics(watched), batch_size=5, out=out)), len(watched.seen)
+
+runs = [run(None), run("before")]
+assert not dist.is_initialized()
+dist.init_process_group("gloo")
+runs.append(run("after"))
+pathlib.Path(os.environ["RANK"]).write_text(json.dumps(runs))
+dist.destroy_process_group()
+"""
+
+
+def test_torchrun_shards_the_work_before_and_after_the_script_makes_its_group(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    torchrun(2, "script.py", cwd=tmp_path)
+    for rank in "01":
+        assert json.loads((tmp_path / rank).read_text()) == [[expected(40), 20]] * 3
