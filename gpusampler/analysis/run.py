@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .. import checks
 from ..formats.folder import describe_metrics

@@ -283,7 +283,7 @@ def kill_at_each_step(folder):
     """Fork a run for each call that changes the disk, and kill it just before that call."""
     del os.environ["WORLD_SIZE"]
     torch.distributed.destroy_process_group()
-    for step in itertools.count():
+    for step in range(200):
         if (child := os.fork()) == 0:
             calls = itertools.count()
 
@@ -300,6 +300,7 @@ def kill_at_each_step(folder):
                 os._exit(0)
         if not os.WIFSIGNALED(os.waitpid(child, 0)[1]):
             return step
+    raise AssertionError("the run never ended")
 
 
 def test_a_kill_at_any_step_of_any_write_loses_nothing(tmp_path):
