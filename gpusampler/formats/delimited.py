@@ -75,8 +75,12 @@ def _read(path: Path, data: bytes, layout: Layout, column: str | None, *, quoted
     except BadFile as error:
         top = layout.rows[layout.first]
         if column is None and str(error).startswith(f"{place(0)}:") and str(error).endswith("not a number"):
-            hint = f"; if row {layout.first + 1} is the header, pass column={show(top.cells[position])}"
-            raise BadFile(f"{error}{hint}") from None
+            cell = top.cells[position]
+            split = layout.width == 1 and re.search(r"[\t;|,]", cell)
+            advice = (
+                "it names more columns than the rows below hold" if split else f"pass column={show(cell)}"
+            )
+            raise BadFile(f"{error}; if row {layout.first + 1} is the header, {advice}") from None
         raise
     _check_last_row(data, stop, layout, sample, values)
     if column is None and layout.width == 1 and layout.rows_touching_header():
@@ -161,9 +165,8 @@ def _split(data: bytes, start: int, stop: int, layout: Layout, position: int, *,
 
 
 def _ragged(row: int, cells: int, width: int) -> str:
-    cause = "a cell is missing or the file is truncated" if cells < width else "quote cells that hold one"
-    fault = "" if cells < width else "it has a delimiter too many, so "
-    return f"row {row} has {cells} cell{'s' * (cells != 1)} where the others have {width}: {fault}{cause}"
+    cause = "it is empty or truncated" if cells < width else "quote any cell that holds the delimiter"
+    return f"row {row} has {cells} cell{'s' * (cells != 1)} where the others have {width}: {cause}"
 
 
 def _last_line(data: bytes, stop: int) -> bytes:

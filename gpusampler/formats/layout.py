@@ -16,6 +16,7 @@ from .rows import MOST_COLUMNS, Row, sample_rows
 
 NO_DELIMITER = "\x1f"  # that of a single column: Arrow needs some character
 _DELIMITERS = "\t;|,"  # the earliest wins a tie, since commas can be decimal
+_SPOILT_NUMBER = re.compile(r"^\W?\d|[\s=:~]\W?\d[\d.,]*\W*$")  # such as "1.5x" and "about 1.5"
 
 
 class Layout:
@@ -43,8 +44,8 @@ class Layout:
             self.first = next((i for i, row in enumerate(rows) if not row.is_comment), len(rows))
         else:
             self.first = self.header + 1
-        misfits = sum(not self._holds_values(row) for row in rows[self.first :] if row.reach)
-        self.merit = (named is not None, self.header is not None, -misfits)
+        fits = [self._holds_values(row) for row in rows[self.first :] if row.reach]
+        self.merit = (named is not None, sum(fits) + (self.header is not None), -fits.count(False))
 
     @property
     def names(self) -> list[str]:
@@ -76,7 +77,9 @@ class Layout:
         numeric = [mostly_numeric(cells) for cells in self.columns(start)]
 
         def could_be_header(row: Row) -> bool:
-            broken = any(cell and (is_missing(cell) or re.match(r"\W?\d", cell)) for cell in row.cells)
+            broken = any(
+                cell and (is_missing(cell) or _SPOILT_NUMBER.search(cell[:80])) for cell in row.cells
+            )
             names_numbers = any(name and is_numeric for name, is_numeric in zip(row.names, numeric))  # noqa: B905
             fits = self._fits(row) and row.offset not in barred
             return fits and not broken and (names_numbers or not any(numeric))
@@ -112,7 +115,7 @@ class Layout:
 
 
 def sniff(data: bytes, column: str | None, *, quoted: bool) -> Layout:
-    """Return the reading of `data` that finds a header, and then leaves the fewest rows unexplained."""
+    """Return the reading of `data` that finds `column`, and then explains the most rows."""
     layouts = [Layout(d, sample_rows(data, d, quoted=quoted), column) for d in _DELIMITERS]
     split = {row.offset for layout in layouts for row in layout.rows if row.reach > 1}
     layouts = [layout for layout in layouts if layout.width > 1]

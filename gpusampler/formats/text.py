@@ -33,8 +33,8 @@ def read_text(path: Path) -> bytes:
     data = data.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF8)  # re-saving can add a second
     if b"\r" in data:  # CR CR LF is what Python's csv module writes on Windows without newline=""
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if b"\0" in data[:64]:
-        raise BadFile("it is not text: it starts with binary data")
+    if sum(byte < ord("\t") for byte in data[:64]) > 3:
+        raise BadFile("it is not text, but binary data such as a workbook or an archive; export it as CSV")
     return data
 
 

@@ -1,0 +1,97 @@
+from decimal import Decimal
+
+import numpy as np
+import pytest
+import torch
+
+from gpusampler.formats import load_metric
+
+from .helpers import refusal
+
+pa = pytest.importorskip("pyarrow")
+pq = pytest.importorskip("pyarrow.parquet")
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def save(path, **columns):
+    pq.write_table(pa.table(columns), path, row_group_size=2)
+    return path
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "uint32", "int64", "uint64", "float32", "float64"])
+def test_a_column_keeps_its_dtype(tmp_path, dtype):
+    values = np.array([0.5 if "float" in dtype else np.iinfo(dtype).max, 0, 1], dtype)
+    result = load_metric(save(tmp_path / "a.parquet", text=["a", "b", "c"], n=values))
+    assert (result.dtype, result.tolist()) == (getattr(torch, dtype), values.tolist())
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        ([Decimal("1.234"), Decimal("2")], [1.234, 2.0]),
+        ([Decimal(2**53 + 1)], [2**53 + 1]),
+        (pa.array(["3", "4", "3"]).dictionary_encode(), [3, 4, 3]),
+        ([True, False], [True, False]),
+    ],
+)
+def test_other_types_that_hold_numbers(tmp_path, cells, values):
+    assert load_metric(save(tmp_path / "a.parquet", n=cells)).tolist() == values
+
+
+def test_choosing_a_column(tmp_path):
+    path = save(tmp_path / "a.parquet", **{"id": [0], "text": ["a"], "eval.Loss": [0.5]})
+    assert "one of 'id', 'eval.Loss'" in refusal(path)
+    assert load_metric(path, "eval.loss").tolist() == [0.5]
+    assert load_metric(save(path, n=[5, 6], __index_level_0__=[9, 2])).tolist() == [5, 6]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ([1, 2, 3, None], "row 3, column 'n': the cell is empty"),
+        ([1, 2, np.nan], "row 2, column 'n': the value is missing"),
+        (["1", "oops"], "row 1, column 'n': 'oops' is not a number"),
+        ([[1, 2]], "one number a row"),
+        (pa.array([], pa.int64()), "no values"),
+    ],
+)
+def test_broken_columns(tmp_path, cells, cause):
+    assert cause in refusal(save(tmp_path / "a.parquet", n=cells))
+
+
+def test_shards_are_read_in_numeric_order(write, tmp_path):
+    for i in range(12):
+        save(tmp_path / f"part-{i}.parquet", n=pa.array([i] * (i % 3), pa.int8() if i < 5 else pa.int32()))
+    for name in ("_SUCCESS", "._part-0.parquet", "README.md"):
+        write(name, "not data")
+    values = load_metric(tmp_path)
+    assert (values.dtype, values.tolist()) == (torch.int32, [i for i in range(12) for _ in range(i % 3)])
+    write("part-4.parquet", (tmp_path / "part-4.parquet").read_bytes()[:-5])
+    assert "part-4.parquet: truncated" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["train-00000-of-00003", "train-00002-of-00003"], "there are 3 shards, each once; found 2"),
+        (["train-00000-of-00001", "test-00000-of-00001"], "several datasets or splits"),
+        (["train", "validation"], "several datasets or splits"),
+        (["a", "more/b"], "more shards in 'more'"),
+    ],
+)
+def test_folders_that_are_not_one_whole_dataset(tmp_path, names, cause):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        save(tmp_path / f"{name}.parquet", n=[1])
+    assert cause in refusal(tmp_path)
+
+
+def test_shards_must_agree(tmp_path):
+    first, second = tmp_path / "train-00000-of-00002.parquet", tmp_path / "train-00001-of-00002.parquet"
+    save(first, n=[1])
+    save(second, n=[0.5])
+    assert load_metric(tmp_path).tolist() == [1, 0.5]
+    save(first, n=[2**53 + 1])
+    assert "would round" in refusal(tmp_path)
+    save(first, other=[1])
+    assert "unlike those of the shards before it" in refusal(tmp_path)
