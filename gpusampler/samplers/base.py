@@ -81,14 +81,18 @@ class BaseSampler(ABC):
 
         A state from other data or another configuration is refused, and then nothing changes.
         """
+        place, steered = self._read(state)
+        self._restore(state, place)
+        self._cursor.load(place, steered)
+
+    def _read(self, state: Mapping[str, Any]) -> tuple[Place, bool]:
+        """Check that a state is this sampler's. Return its place, and whether its epochs were set."""
         states.check_origin(state, self._kind)
         if differences := states.differences(state, self._config()):
             raise ValueError(
                 f"state is from other data or another configuration: {'; '.join(differences)}{self._advice(state)}"
             )
-        place, steered = states.read_place(state, self._cursor.length, self._last_epoch)
-        self._restore(state, place)
-        self._cursor.load(place, steered)
+        return states.read_place(state, self._cursor.length, self._last_epoch)
 
     def _advice(self, state: Mapping[str, Any]) -> str:
         """Return how to make a refused state fit, if that can be said."""

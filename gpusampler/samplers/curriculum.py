@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +22,7 @@ from gpusampler.schedules import Schedule, abridged
 from gpusampler.streams.columns import Column, Source
 from gpusampler.streams.criteria import ByPercentile, ByValue
 from gpusampler.streams.curriculum import CurriculumStream, WeightedCurriculumStream
-from gpusampler.streams.pools import MAX_LEG, Change, Pools
+from gpusampler.streams.pools import MAX_LEG, Change, Pools, starts_and_falls
 from gpusampler.streams.staged import Pace
 from gpusampler.streams.weighted import require_positive
 
@@ -72,11 +70,10 @@ class _Recipe:
         for each in weights:
             require_positive(each)
         # Only the first pool, or one after a fall, can be empty or weigh nothing.
-        falls = [b for a, b in itertools.pairwise(self.changes) if any(map(operator.lt, b[1], a[1]))]
         if weights and weights[0].least == 0:
-            WeightedCurriculumStream(pools, self.pace, self.changes[:1] + falls, weights[0])
+            WeightedCurriculumStream(pools, self.pace, starts_and_falls(self.changes), weights[0])
         elif len(self.kinds) > 1:
-            pools.extend(self.changes[:1] + falls)
+            pools.extend(starts_and_falls(self.changes))
 
     def build(self, backend: Backend, columns: list[Column]) -> CurriculumStream:
         pools = self._pools(backend, columns)
@@ -141,7 +138,7 @@ class CurriculumSampler(ScheduledSampler):
             "; ".join(_describe(name, metric) for name, metric in named.items()), 200
         )
         schedules = [metric._schedule for metric in named.values()]
-        self._timeline = Timeline(schedules, len(named), functools.partial(_difficulties, self._names))
+        self._timeline = Timeline(schedules, len(named), functools.partial(difficulty_row, self._names))
         kinds, pace = [metric._by for metric in named.values()], self._pace(unseen_first=self._unseen_first)
         recipe = _Recipe(kinds, pace, self._timeline.changes, 7 if weights is None else 15)
         self._placement = Placement(device, sources, recipe)
@@ -200,7 +197,7 @@ def _describe(name: str, metric: Metric) -> str:
     return f"{name} by {by}: {schedule}"
 
 
-def _difficulties(names: Sequence[str], step: int, results: list[Any]) -> Row:
+def difficulty_row(names: Sequence[str], step: int, results: list[Any]) -> Row:
     return tuple(
         checks.number(f"the difficulty of {name!r} at step {step}", result, finite=False)
         for name, result in zip(names, results, strict=True)

@@ -8,6 +8,7 @@ pass over the values finds every sample's stage. A rising schedule is one era an
 from __future__ import annotations
 
 import bisect
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,18 @@ MAX_LEG = 65_000  # stages are stored in 16 bits
 Change = tuple[int, tuple[Number, ...]]
 """A step, and the difficulties that hold from it on."""
 Levels = tuple[int, ...]
+
+
+class EmptyPool(ValueError):
+    """At `step`, the metrics have no sample in common."""
+
+    step: int
+
+
+def starts_and_falls(changes: Sequence[Change]) -> list[Change]:
+    """Return the changes whose pools can be empty: the first, and those at which a difficulty falls."""
+    falls = [b for a, b in itertools.pairwise(changes) if any(map(operator.lt, b[1], a[1]))]
+    return [*changes[:1], *falls]
 
 
 @dataclass(eq=False)
@@ -118,7 +131,9 @@ class Pools:
         if sizes[0] == 0:
             step, difficulties = changes[0]
             each = "; ".join(c.describe(d) for c, d in zip(self.criteria, difficulties, strict=True))
-            raise ValueError(f"the pool is empty at step {step}, as no sample passes all metrics: {each}")
+            error = EmptyPool(f"the pool is empty at step {step}, as no sample passes all metrics: {each}")
+            error.step = step
+            raise error
         self._latest = levels[-1]
         if era is None:
             era = Era(len(self.stages), np.zeros(1, np.int64))
