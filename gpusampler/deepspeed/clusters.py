@@ -1,0 +1,116 @@
+"""The stream's clusters, driven by hand through DeepSpeed's methods. Iteration never comes through here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpusampler import checks
+from gpusampler.backends.base import Array, raw_array
+from gpusampler.deepspeed.course import Course
+from gpusampler.samplers.base import MAX_BATCH
+from gpusampler.samplers.index import DistributedRandomSampler
+
+
+@dataclass
+class _Cluster:
+    """`ids` come to the host at first use. `shuffle` numbers its present order; 0 is none yet."""
+
+    size: int
+    ids: Array | None = None
+    shuffle: int = 0
+    cursor: int = 0
+
+
+class Clusters:
+    """Those of one step, followed by any that were added by hand."""
+
+    def __init__(self, course: Course) -> None:
+        self._course = course
+        self._clusters: list[_Cluster] = []
+        self._step = 0
+        self._era, self._streamed = 0, 0
+        self._draws = 0
+
+    def at(self, step: int) -> Clusters:
+        """Move on to one of DeepSpeed's steps. Clusters that last keep their cursors."""
+        if step:
+            stage = self._course._stream().stage_at(step - 1)
+            if (stage.era.first_stage, stage.clusters) != (self._era, self._streamed):
+                kept = self._streamed if stage.era.first_stage == self._era else 0
+                self._clusters[kept:] = map(_Cluster, np.diff(stage.bounds[kept:]).tolist())
+                self._era, self._streamed = stage.era.first_stage, stage.clusters
+        self._step = step
+        return self
+
+    @property
+    def sizes(self) -> list[int]:
+        return [cluster.size for cluster in self._clusters]
+
+    def add(self, members: Array) -> None:
+        """Make a cluster of the samples in a mask that are in none yet, if there are any."""
+        new = members.copy()
+        for index in range(len(self._clusters)):
+            new[self._ids(index)] = False
+        if len(ids := np.flatnonzero(new)):
+            self._clusters.append(_Cluster(len(ids), ids))
+
+    def quotas(self, count: int) -> Array:
+        """Draw `count` clusters by size, with replacement, and return how often each came."""
+        self._require_any()
+        drawn = self._order(len(self._clusters), self._next_draw(), self.sizes, count).indices()
+        return np.bincount(drawn.numpy(), minlength=len(self._clusters))
+
+    def reshuffle(self, index: int) -> None:
+        self._clusters[self._checked(index)].shuffle = self._next_draw()
+
+    def take(self, index: int, count: int) -> list[int]:
+        """Return a cluster's next ids. It is reshuffled whenever it runs out."""
+        index, count = self._checked(index), checks.integer("num_samples", count, 0, MAX_BATCH)
+        cluster = self._clusters[index]
+        taken: list[int] = []
+        while len(taken) < count:
+            if not cluster.shuffle or cluster.cursor == cluster.size:
+                cluster.shuffle, cluster.cursor = self._next_draw(), 0
+            stop = min(cluster.cursor + count - len(taken), cluster.size)
+            slots = self._order(cluster.size, cluster.shuffle).indices(cluster.cursor, stop)
+            taken += self._ids(index)[slots.numpy()].tolist()
+            cluster.cursor = stop
+        return taken
+
+    def _require_any(self) -> None:
+        if not self._clusters:
+            raise RuntimeError(
+                "there are no clusters before the first step; call get_next_global_batch first"
+            )
+
+    def _checked(self, index: int) -> int:
+        self._require_any()
+        return checks.integer("cidx", index, -len(self._clusters), len(self._clusters) - 1) % len(
+            self._clusters
+        )
+
+    def _next_draw(self) -> int:
+        self._draws += 1
+        return self._draws
+
+    def _order(
+        self, n: int, draw: int, weights: list[int] | None = None, count: int | None = None
+    ) -> DistributedRandomSampler:
+        sampler = DistributedRandomSampler(
+            n, rank=0, world_size=1, weights=weights, num_draws=count, seed=self._course.seed, device="cpu"
+        )
+        sampler.set_epoch(draw)
+        return sampler
+
+    def _ids(self, index: int) -> Array:
+        cluster = self._clusters[index]
+        if cluster.ids is None:
+            stream = self._course._stream()
+            era = stream.stage_at(self._step - 1).era
+            start, stop = era.bounds[index : index + 2].tolist()
+            with stream.backend.aside():
+                order = stream.order(era)
+                cluster.ids = np.arange(start, stop) if order is None else raw_array(order[start:stop].cpu())
+        return cluster.ids

@@ -1,0 +1,119 @@
+"""`deepspeed.initialize` with our sampler inside, and a loader that allows for its workers' prefetching."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from gpusampler.deepspeed.run import Reader
+from gpusampler.deepspeed.sampler import DeepSpeedDataSampler
+from gpusampler.samplers.placement import Device
+
+
+def initialize(*args: Any, device: Device = None, **kwargs: Any) -> Any:
+    """Call `deepspeed.initialize`, whose arguments and results these are, with our curriculum sampler.
+
+    The sampler's state, in checkpoints and for the post-process function, is that of the batch last
+    delivered, however far loader workers have run ahead. Loaders from `engine.deepspeed_io` are the same.
+    Other engines of the process are not affected. `device` is where the sampler draws.
+    """
+    try:
+        deepspeed = importlib.import_module("deepspeed")
+    except ModuleNotFoundError as error:
+        if error.name != "deepspeed":
+            raise
+        raise ModuleNotFoundError(
+            "initialize needs DeepSpeed: pip install deepspeed", name=error.name
+        ) from None
+    # The engine takes no sampler as an argument; it builds these two classes by name.
+    module, loader = importlib.import_module("deepspeed.runtime.engine"), _loader_class(device)
+    with _swapped(module, "DeepSpeedDataLoader", loader):
+        results = deepspeed.initialize(*args, **kwargs)
+    engine = results[0]
+    original, owner = type(engine).deepspeed_io, weakref.ref(engine)  # so that `del engine` still frees it
+
+    @functools.wraps(original)
+    def deepspeed_io(*args: Any, **kwargs: Any) -> Any:
+        with _swapped(module, "DeepSpeedDataLoader", loader):
+            return original(owner(), *args, **kwargs)
+
+    engine.deepspeed_io = deepspeed_io
+    return results
+
+
+class _Deliveries:
+    """The batches of a loader that reads `ahead`. The sampler moves on only as each is delivered."""
+
+    def __init__(self, batches: Iterator[Any], sampler: DeepSpeedDataSampler, ahead: Reader) -> None:
+        self._batches, self._sampler, self._ahead = batches, sampler, ahead
+        self._left_at = self._place()
+
+    def _place(self) -> tuple[int, int]:
+        return self._sampler._loads, self._sampler._reader.position
+
+    @property
+    def stale(self) -> bool:
+        """Whether something else has moved the sampler, such as `load_checkpoint`."""
+        return self._place() != self._left_at
+
+    def __iter__(self) -> _Deliveries:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            batch = next(self._batches)
+        except Exception:  # a batch that failed to load is passed over
+            self._advance()
+            raise
+        self._advance()
+        return batch
+
+    def _advance(self) -> None:
+        reader = self._sampler._reader
+        reader.seek(min(reader.position + self._sampler._run.round, self._ahead.position))
+        self._left_at = self._place()
+
+
+def _loader_class(device: Device) -> type:
+    module: Any = importlib.import_module("deepspeed.runtime.dataloader")
+
+    class DeepSpeedDataLoader(module.DeepSpeedDataLoader):  # type: ignore[misc]
+        data_iterator: Any
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            ours = functools.partial(DeepSpeedDataSampler, device=device)
+            with _swapped(module, "DeepSpeedDataSampler", ours):
+                super().__init__(*args, **kwargs)
+            self.data_iterator = None
+
+        def _create_dataloader(self) -> Any:
+            sampler = self.data_sampler
+            if not (self.curriculum_learning_enabled and isinstance(sampler, DeepSpeedDataSampler)):
+                return super()._create_dataloader()
+            self.data_iterator = None  # which stops the old workers before new ones start
+            ahead = Reader(sampler._run, sampler._reader.position)
+            with _swapped(self, "data_sampler", ahead):
+                loader = super()._create_dataloader()
+            self.data_iterator = _Deliveries(self.data_iterator, sampler, ahead)
+            return loader
+
+        def __next__(self) -> Any:
+            if isinstance(self.data_iterator, _Deliveries) and self.data_iterator.stale:
+                self._create_dataloader()
+            return super().__next__()
+
+    return DeepSpeedDataLoader
+
+
+@contextlib.contextmanager
+def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
