@@ -1,0 +1,203 @@
+"""How often each sample will be drawn, from the windows' quotas or from the weights.
+
+Members of a cluster fare alike, so the work is O(clusters) a stage and one pass over the ids,
+however long the run is. Eras draw independently: their views add up and their misses multiply.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gpusampler.backends.base import Array, raw_array
+from gpusampler.streams.curriculum import CurriculumStream
+from gpusampler.streams.pools import Pools, PrefixPools, Stage
+from gpusampler.streams.windows import Window, Windows
+
+_RARE = 1e-4  # below this chance a draw, exp(-views) is within 2e-5 of the chance of never being drawn
+
+
+class Span(NamedTuple):
+    """A stage, and the positions that it serves."""
+
+    stage: Stage
+    start: int
+    stop: int
+
+
+class Exposure(NamedTuple):
+    """Each sample's expected views and its chance of none, and how many samples are in no pool.
+
+    `by_chance` is why the number never seen is only an expectation, and empty if it is exact.
+    """
+
+    views: Array
+    never: Array
+    left_out: int
+    by_chance: str
+
+
+def spans_of(stream: CurriculumStream, positions: int) -> list[Span]:
+    """Return the stages that the first `positions` of a stream go through."""
+    starts = [start for stage in stream.stages if (start := stage.step * stream.pace.step_size) < positions]
+    return list(map(Span, stream.stages, starts, [*starts[1:], positions]))
+
+
+def expose(
+    stream: CurriculumStream, spans: Sequence[Span], n: int, seed: int, weights: Array | None
+) -> Exposure:
+    """Return the exposure of the `n` samples of a stream on the CPU."""
+    eras = [list(group) for _, group in itertools.groupby(spans, lambda span: span.stage.era)]
+    grid = _Grid.of(stream, spans, len(eras)) if weights is None else None
+    count = n if grid is None else math.prod(grid.shape)
+    views, never, admitted = np.zeros(count), np.ones(count), np.zeros(count, bool)
+    quotas, exact = _Quotas(stream, seed), False
+    for era in eras:
+        ids, sizes = _samples(stream, era[-1].stage) if grid is None else grid.cells(era)
+        if weights is None:
+            own_views, own_never, exact = quotas.by_cluster(era)
+            own_views, own_never = np.repeat(own_views, sizes), np.repeat(own_never, sizes)
+        else:
+            own_views, own_never = _by_weight(era, weights[ids].astype(np.float64, copy=False))
+        if era is not eras[0]:
+            own_views += views[ids]
+            own_never *= never[ids]
+        views[ids], never[ids], admitted[ids] = own_views, own_never, True
+    if grid is not None:
+        cells = grid.locate()
+        views, never, admitted = views[cells], never[cells], admitted[cells]
+    if weights is not None:
+        by_chance = "weighted draws are independent"
+    elif len(eras) > 1:
+        by_chance = "the pool is shuffled afresh when samples leave it"
+    else:
+        by_chance = "" if exact else "the run ends part of the way through a shuffle"
+    return Exposure(views, never, n - int(np.count_nonzero(admitted)), by_chance)
+
+
+def _samples(stream: CurriculumStream, stage: Stage) -> tuple[Array, Array]:
+    """Return the ids in a stage's pool, cluster by cluster, and how many each cluster has."""
+    order = stream.order(stage.era)
+    ids = np.arange(stage.size) if order is None else raw_array(order)[: stage.size].astype(np.intp)
+    return ids, np.diff(stage.bounds)
+
+
+class _Grid:
+    """The samples between the same two levels of every metric are a cell, and fare alike in all eras.
+
+    Working on cells spares a falling curriculum, which has many eras, a pass over the samples for each.
+    """
+
+    def __init__(self, pools: Pools, levels: list[list[int]]) -> None:
+        self._pools = pools
+        self._levels = levels
+        self.shape = tuple(len(own) + 1 for own in levels)
+
+    @classmethod
+    def of(cls, stream: CurriculumStream, spans: Sequence[Span], eras: int) -> _Grid | None:
+        """Return a grid if it would be less work than the samples themselves."""
+        pools = stream._pools
+        if eras == 1 or isinstance(pools, PrefixPools):
+            return None
+        grid = cls(
+            pools, [sorted(set(own)) for own in zip(*(_levels(span.stage) for span in spans), strict=True)]
+        )
+        return grid if math.prod(grid.shape) * len(spans) <= pools.n * eras else None
+
+    def cells(self, era: Sequence[Span]) -> tuple[Array, Array]:
+        """Like `_samples`, for the cells in an era's last pool."""
+        taken, clusters = np.zeros(self.shape, bool), []
+        for span in era:
+            ends = map(bisect.bisect_right, self._levels, _levels(span.stage))
+            before = taken.copy()
+            taken[tuple(map(slice, ends))] = True
+            clusters.append(np.flatnonzero(taken > before))
+        return np.concatenate(clusters), np.array([len(cluster) for cluster in clusters])
+
+    def locate(self) -> Array:
+        """Return each sample's cell."""
+        backend, places = self._pools.backend, []
+        for criterion, levels in zip(self._pools.criteria, self._levels, strict=True):
+            place = backend.zeros(self._pools.n, torch.int16)
+            criterion.unlock(backend, place, levels)
+            places.append(raw_array(place))
+        return np.asarray(np.ravel_multi_index(places, self.shape))
+
+
+def _levels(stage: Stage) -> tuple[int, ...]:
+    """Return a level of each metric at which the pool is a stage's."""
+    return stage.era.levels[bisect.bisect_left(stage.era.ends, stage.size)]
+
+
+class _Quotas(Windows):
+    """A stream's windows, whose ledger tells what each cluster has given."""
+
+    def __init__(self, stream: CurriculumStream, seed: int) -> None:
+        pace = stream.pace
+        super().__init__(stream.stages, pace.step_size, pace.steps_per_epoch, unseen_first=pace.unseen_first)
+        self._seed = seed
+
+    def by_cluster(self, era: Sequence[Span]) -> tuple[Array, Array, bool]:
+        """Return the mean views of each cluster, the share of it never seen, and whether that is exact."""
+        last = era[-1]
+        sizes = np.diff(last.stage.bounds)
+        passes, drawn = np.zeros(len(sizes)), np.zeros(len(sizes), np.int64)
+        # Up to its last piece, what a stage did not give by quota it gave in whole windows.
+        piece = max(last.start, (last.stop - 1) // self._period * self._period)
+        for stage, start, stop in [*era[:-1], last._replace(stop=piece)]:
+            if start < stop:
+                before = int(drawn.sum())
+                drawn[: stage.clusters] = self._drawn_before(stop)
+                passes[: stage.clusters] += (stop - start - (int(drawn.sum()) - before)) // stage.size
+        views = passes + drawn / sizes
+        unseen = np.where(passes > 0, 0.0, np.maximum(sizes - drawn, 0))
+        exact = True
+        for window in self.cover(self._seed, piece, last.stop):
+            exact = window.stop <= last.stop
+            given, unseen = _through(window, min(window.stop, last.stop) - window.start, sizes, unseen)
+            views += given
+        return views, unseen / sizes, exact or not unseen.any()
+
+    def _drawn_before(self, position: int) -> Array:
+        """Return how many draws each cluster gave by quota before `position`, where a piece ends."""
+        self._piece(self._seed, position - 1)
+        assert self._latest is not None
+        return self._latest[1].drawn
+
+
+def _through(window: Window, length: int, sizes: Array, unseen: Array) -> tuple[Array | float, Array]:
+    """Return the views that a window's first `length` positions give, and how many members stay unseen."""
+    if window.ends is None:
+        passes = length / window.stage.size
+        return passes, unseen * max(0.0, 1 - passes)
+    reached = length / (window.stop - window.start)
+    quotas = np.diff(window.ends, prepend=0)
+    # A quota finishes the cluster's first lap, and any rest of it begins the next in a new order.
+    fresh = np.minimum(quotas, unseen)
+    return reached * quotas / sizes, (unseen - reached * fresh) * (1 - reached * (quotas - fresh) / sizes)
+
+
+def _by_weight(era: Sequence[Span], weights: Array) -> tuple[Array, Array]:
+    """Return the views and the chance of none for an era's weights, which are in the order of its ids."""
+    if weights.max() > 2.0**960:  # their sum could overflow
+        weights = weights * 2.0**-64
+    bounds = era[-1].stage.bounds
+    totals = np.add.reduceat(weights, bounds[:-1]).cumsum()
+    lengths = np.array([span.stop - span.start for span in era], np.float64)
+    views, never = np.empty_like(weights), np.empty_like(weights)
+    for cluster, (low, high) in enumerate(itertools.pairwise(bounds)):
+        # A sample's chance a draw is highest in the stage that admits it, and thins out as others join.
+        chance, thinning = weights[low:high] / totals[cluster], totals[cluster] / totals[cluster:]
+        views[low:high] = chance * (thinning @ lengths[cluster:])
+        never[low:high] = np.exp(-views[low:high])
+        common = np.flatnonzero((chance >= _RARE) & (never[low:high] > 0))
+        for part in np.array_split(common, 1 + len(common) * len(thinning) // 2**22):
+            with np.errstate(divide="ignore"):  # a chance of 1
+                never[low + part] = np.exp(np.log1p(-np.outer(chance[part], thinning)) @ lengths[cluster:])
+    return views, never

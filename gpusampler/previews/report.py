@@ -1,0 +1,134 @@
+"""`preview`, and the `Preview` that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpusampler import checks
+from gpusampler.arrays import as_vector
+from gpusampler.previews import plots, text
+from gpusampler.previews.exposure import Exposure, expose, spans_of
+from gpusampler.previews.profiles import Curve, Profile, on_host
+from gpusampler.previews.run import Run
+from gpusampler.samplers.curriculum import CurriculumSampler, Metric, _named
+from gpusampler.samplers.ranks import Ranks
+from gpusampler.schedules import Discrete, Schedule
+from gpusampler.streams.base import MAX_POSITION
+from gpusampler.streams.curriculum import CurriculumStream
+
+
+class Preview:
+    """What `preview` found. Print it for a report."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def steps(self) -> int:
+        """How many steps the preview covers."""
+        return self._run.steps
+
+    @property
+    def views(self) -> Tensor:
+        """How often each sample can expect to be drawn, over all ranks, as float64 on the CPU."""
+        return torch.from_numpy(self._run.exposure.views)
+
+    @property
+    def never(self) -> Tensor:
+        """Each sample's chance of never being drawn. The mean is the share of the data that goes unseen."""
+        return torch.from_numpy(self._run.exposure.never)
+
+    @property
+    def exact(self) -> bool:
+        """Whether `never.sum()` is just the number that the sampler will miss, and not an expectation."""
+        return not self._run.exposure.by_chance
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the report warns of: pools so small that they repeat heavily."""
+        return list(self._run.warnings())
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the preview into a `.png`, `.svg` or `.pdf` file. Needs the `plot` extra."""
+        plots.save(self._run, path)
+
+    def __repr__(self) -> str:
+        return text.report(self._run)
+
+
+def preview(
+    metrics: Mapping[str, Metric] | Metric,
+    *,
+    batch_size: int,
+    steps: int | None = None,
+    grad_accum_steps: int = 1,
+    steps_per_epoch: int | None = None,
+    weights: Any = None,
+    unseen_first: bool = False,
+    world_size: int | None = None,
+    seed: int = 0,
+) -> Preview:
+    """Work out what a `CurriculumSampler` with the same arguments would show, without drawing.
+
+    It runs on the CPU and calls no collective, so one rank may call it alone.
+
+    Args:
+        steps: The length of the run. By default, the whole epochs that the schedules need to finish.
+        world_size: The ranks that will train. By default this job's, or 1 outside a job.
+    """
+    if isinstance(metrics, CurriculumSampler):
+        raise TypeError(
+            "metrics must be a Metric or a dict of them; found a CurriculumSampler, which keeps no metric "
+            "values, so pass preview the arguments that it was built with"
+        )
+    named = _named(metrics)
+    schedules = {name: _fixed(name, metric) for name, metric in named.items()}
+    weights = None if weights is None else as_vector("weights", weights)
+    sampler = CurriculumSampler(
+        named,
+        batch_size=batch_size,
+        grad_accum_steps=grad_accum_steps,
+        steps_per_epoch=steps_per_epoch,
+        weights=weights,
+        unseen_first=unseen_first,
+        rank=0,
+        world_size=Ranks.find(None, None, None).world_size if world_size is None else world_size,
+        seed=seed,
+        device="cpu",
+    )
+    stream = sampler._stream()
+    assert isinstance(stream, CurriculumStream)
+    step_size, epoch = stream.pace.step_size, sampler.steps_per_epoch
+    if steps is None:
+        steps = -(-max(map(_length, schedules.values())) // epoch) * epoch
+    steps = checks.integer("steps", steps, 1, MAX_POSITION // step_size)
+    spans = spans_of(stream, steps * step_size)
+    exposure = expose(stream, spans, sampler._n, sampler.seed, None if weights is None else on_host(weights))
+    curves = [_curve(name, named[name], schedule, steps, exposure) for name, schedule in schedules.items()]
+    return Preview(Run(step_size, spans, curves, exposure))
+
+
+def _fixed(name: str, metric: Metric) -> Schedule:
+    if not isinstance(metric._schedule, Schedule):
+        raise ValueError(
+            f"metric {name!r} must have a Linear, Root or Discrete schedule; found a feedback schedule, "
+            "which only training can tell. If it depends on the step alone, use Discrete.from_function"
+        )
+    return metric._schedule
+
+
+def _length(schedule: Schedule) -> int:
+    """Return the steps that a schedule needs: a ramp's length, or enough to use a table's last entry."""
+    *_, (last, _) = schedule._changes()
+    return max(1, last + isinstance(schedule, Discrete))
+
+
+def _curve(name: str, metric: Metric, schedule: Schedule, steps: int, exposure: Exposure) -> Curve:
+    starts, difficulties = zip(*(change for change in schedule._changes() if change[0] < steps), strict=True)
+    profile = Profile.of(metric._values, exposure)
+    return Curve(name, metric._by, schedule._identity(), list(starts), list(difficulties), profile)

@@ -1,0 +1,109 @@
+"""A preview as text."""
+
+from __future__ import annotations
+
+import bisect
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from gpusampler.checks import Number
+from gpusampler.previews.profiles import Curve, Profile
+from gpusampler.previews.run import Run, plural
+
+_ROWS = 5
+_BARS = " .:-=+*#%@"  # ASCII, so that any terminal or log file takes it
+_WIDTH = 100
+
+
+def report(run: Run) -> str:
+    parts = [[headline(run), *_never(run)], _pace(run)]
+    parts += [list(_metric(curve, curve.profile, run.samples)) for curve in run.curves if curve.profile]
+    parts += [textwrap.wrap(f"Warning: {warning}.", _WIDTH) for warning in run.warnings()]
+    return "\n\n".join("\n".join(lines) for lines in parts)
+
+
+def headline(run: Run) -> str:
+    return (
+        f"{plural(run.samples, 'sample')}, {plural(run.steps, 'step')} of {run.global_batch:,}: "
+        f"{_views(run.draws / run.samples)} views a sample on average"
+    )
+
+
+def never_seen(run: Run) -> str:
+    never = float(run.exposure.never.sum())
+    about = "about " if run.exposure.by_chance else ""
+    return f"Never seen: {about}{plural(round(never), 'sample')} ({_percent(never / run.samples)})"
+
+
+def label(name: str) -> str:
+    """Return a user's name for something, on one line."""
+    return name if name.isprintable() else repr(name)
+
+
+def _never(run: Run) -> Iterator[str]:
+    left_out = run.exposure.left_out
+    yield never_seen(run) + (f", of which {left_out:,} in no step's pool" if left_out else "")
+    if run.exposure.by_chance:
+        yield f"That is an expectation, as {run.exposure.by_chance}."
+
+
+def _pace(run: Run) -> list[str]:
+    changes = sorted({step for curve in run.curves for step in curve.steps})
+    last = run.first_step + run.steps - 1
+    steps = changes
+    if len(changes) > 2 * _ROWS:
+        # Up to the last change, or to the end of the run if that is as good as there.
+        end = run.steps if 20 * changes[-1] > 19 * last else changes[-1] - run.first_step
+        steps = [min(run.first_step + end * row // _ROWS, last) for row in range(_ROWS + 1)]
+    starts = [run.step_of(span.start) for span in run.spans]
+    rows = []
+    for step in sorted({*steps, last}):
+        size = run.spans[bisect.bisect_right(starts, step) - 1].stage.size
+        difficulties = [_difficulty(curve, step) for curve in run.curves]
+        rows.append([f"{step:,}", *difficulties, f"{size:,}", _percent(size / run.samples)])
+    return _table(["step", *(label(curve.name) for curve in run.curves), "pool", "of all"], rows)
+
+
+def _difficulty(curve: Curve, step: int) -> str:
+    difficulty = curve.difficulties[bisect.bisect_right(curve.steps, step) - 1]
+    return number(difficulty) + ("%" if curve.by == "percentile" else "")
+
+
+def _metric(curve: Curve, profile: Profile, n: int) -> Iterator[str]:
+    yield f"{label(curve.name)} by {curve.by}: {curve.schedule}"
+    most = max(1, int(profile.counts.max()))
+    bars = "".join(_BARS[-(-count * (len(_BARS) - 1) // most)] for count in profile.counts.tolist())
+    yield f"  histogram from {number(profile.least)} to {number(profile.most)}  [{bars}]"
+    rows = [
+        [
+            f"{100 * band.start / n:.0f}-{100 * band.stop / n:.0f}%",
+            " to ".join(dict.fromkeys(map(number, (band.least, band.most)))),
+            f"{band.size:,}",
+            _views(band.views / band.size),
+            _percent(band.never / band.size),
+        ]
+        for band in profile.coarse(_ROWS)
+    ]
+    yield from _table(["easy to hard", "values", "samples", "views each", "never seen"], rows)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return ["  " + "   ".join(map(str.rjust, row, widths)) for row in [header, *rows]]
+
+
+def number(value: Number) -> str:
+    return (
+        f"{value:,}" if isinstance(value, int) else f"{value:,.0f}" if 1e4 <= value < 1e9 else f"{value:.4g}"
+    )
+
+
+def _views(views: float) -> str:
+    return f"{views:.1g}" if 0 < views < 0.005 else f"{views:,.{2 if views < 100 else 0}f}"
+
+
+def _percent(share: float) -> str:
+    """Round a share, but not so that a few samples look like none or like all."""
+    if 1e-12 < share < 0.0005:
+        return "<0.1%"
+    return ">99.9%" if 0.9995 <= share < 1 - 1e-12 else f"{share:.1%}"
