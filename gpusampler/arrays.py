@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gpusampler import formats
 
+MAX_VALUES = 2**40
 _DTYPES = {
     torch.bool,
     *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
@@ -25,6 +26,13 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
 
     The result may share memory with `value`, so it must never be written to.
     """
+    # First, since a broadcast array or a range can claim more than any memory holds.
+    if (
+        isinstance(value, np.ndarray | Tensor | range)
+        and getattr(value, "ndim", 1)
+        and len(value) > MAX_VALUES
+    ):
+        raise ValueError(f"{name} must have at most 2^40 values; found {len(value)}")
     if isinstance(value, str | os.PathLike):
         tensor = formats.load_metric(value)
     elif isinstance(value, Tensor):

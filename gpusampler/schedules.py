@@ -198,7 +198,7 @@ def _entry(name: str, value: Any) -> Number | tuple[Number, ...]:
 def _degree(value: Number) -> Fraction:
     found = checks.positive("degree", value)
     degree = Fraction(found).limit_denominator(_MAX_DEGREE_TERM)
-    if float(degree) != found or degree.numerator > _MAX_DEGREE_TERM:
+    if degree.numerator > _MAX_DEGREE_TERM or float(degree) != found:
         raise ValueError(
             f"degree must be a ratio of ints up to {_MAX_DEGREE_TERM}, such as 1.5; found {found}"
         )

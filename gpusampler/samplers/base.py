@@ -89,9 +89,8 @@ class BaseSampler(ABC):
         """Check that a state is this sampler's. Return its place, and whether its epochs were set."""
         states.check_origin(state, self._kind)
         if differences := states.differences(state, self._config()):
-            raise ValueError(
-                f"state is from other data or another configuration: {'; '.join(differences)}{self._advice(state)}"
-            )
+            found = "; ".join(differences) + self._advice(state)
+            raise ValueError(f"state is from other data or another configuration: {found}")
         return states.read_place(state, self._cursor.length, self._last_epoch)
 
     def _advice(self, state: Mapping[str, Any]) -> str:

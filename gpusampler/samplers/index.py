@@ -176,8 +176,8 @@ class DistributedDeterministicSampler(IndexSampler):
         self._placement = Placement(device, [], _Recipe(n, shuffled=False))
         if self._drop_last and n % self.world_size:
             warnings.warn(
-                f"the last {n % self.world_size} of {n} samples are never visited on {self.world_size} ranks; "
-                "pass ddp_drop_last_distributed_round=False to visit them",
+                f"the last {n % self.world_size} of {n} samples are never visited on {self.world_size} "
+                "ranks; pass ddp_drop_last_distributed_round=False to visit them",
                 stacklevel=2,
             )
 

@@ -125,8 +125,9 @@ def _sizes(sizes: Any) -> list[int]:
     if isinstance(sizes, list | tuple):
         found = [each if isinstance(each, int) or not _is_dataset(each) else len(each) for each in sizes]
     else:
-        found = as_vector("sizes", sizes).tolist()
-    checks.integer("the number of sources", len(found), 1, mixture.MAX_SOURCES)
+        found = as_vector("sizes", sizes)[: mixture.MAX_SOURCES + 1].tolist()
+    if not 1 <= len(found) <= mixture.MAX_SOURCES:
+        raise ValueError(f"the number of sources must be from 1 to {mixture.MAX_SOURCES:,}")
     return [checks.integer(f"sizes[{i}]", size, 0) for i, size in enumerate(found)]
 
 

@@ -11,7 +11,7 @@ import torch
 from gpusampler import backends
 from gpusampler.backends import Backend, forks
 from gpusampler.samplers.frozen import Frozen
-from gpusampler.streams.columns import MAX_VALUES, Column, Source
+from gpusampler.streams.columns import Column, Source
 
 
 class _OnDevice(Protocol):
@@ -45,8 +45,8 @@ class Placement(Generic[S]):
         self, device: Device, sources: Sequence[Source], recipe: Recipe[S], *, live: bool = False
     ) -> None:
         for source in sources:
-            if source.data.is_meta or len(source.data) > MAX_VALUES:
-                raise ValueError(f"{source.name} must hold data, and at most 2^40 values")
+            if source.data.is_meta:
+                raise ValueError(f"{source.name} must hold data; found a meta tensor")
         self._wanted = _parse(device)
         self._recipe = recipe
         self._live = live

@@ -108,8 +108,9 @@ class SteppedSampler(BaseSampler, Sampler[list[int]]):
     def _restore(self, state: Mapping[str, Any], place: Place) -> None:
         if place.position % self._round:
             raise ValueError(
-                f"state was saved {place.position % self._step_size} samples into a step, which is not a whole "
-                f"number of micro-batches of {self._round}; save between steps to change batch_size or world_size"
+                f"state was saved {place.position % self._step_size} samples into a step, which is not a "
+                f"whole number of micro-batches of {self._round}; save between steps to change "
+                "batch_size or world_size"
             )
 
 

@@ -64,7 +64,8 @@ class Timeline:
         step = checks.integer("step", step, 0)
         if self.feedback and step >= self.known:
             raise ValueError(
-                f"step must be below {self.known}, as a feedback schedule is known only for steps already drawn; found {step}"
+                f"step must be below {self.known}, as a feedback schedule is known only for steps "
+                f"already drawn; found {step}"
             )
         return self.changes[bisect.bisect_right(self.changes, step, key=operator.itemgetter(0)) - 1][1]
 

@@ -12,8 +12,6 @@ from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.checks import Number
 
-MAX_VALUES = 2**40
-
 
 class Source(NamedTuple):
     """An array as the user gave it. `name` is for errors. Weights are read as doubles, and checked."""

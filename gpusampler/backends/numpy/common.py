@@ -74,7 +74,7 @@ def permuted(x: Array, size: Any, key_low: Any, key_high: Any) -> Array:
 
 def _encipher(x: Array, size: Array, key_low: Array, key_high: Array) -> Array:
     bits = np.maximum(1, bit_length(size - u64(1)) // 2)
-    rounds = np.maximum(4, -(-32 // np.maximum(1, bits - 1)))
+    rounds = np.maximum(4, -(-32 // np.maximum(1, bits - 1))) * (size > u64(1))
     wide_bits, spare_bits = bits.astype(u64), (32 - bits).astype(u32)
     wide_rows = ((size - u64(1)) >> wide_bits | u64(1)) + u64(1)
     rows, mask = wide_rows.astype(u32), u32(0xFFFFFFFF) >> spare_bits

@@ -1,0 +1,100 @@
+"""Ranks, by the environment and in real gloo processes."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from gpusampler import CurriculumSampler, DistributedRandomSampler, Linear, Metric, PrioritySampler
+from gpusampler.samplers.ranks import Ranks
+from tests.processes import run_ranks
+from tests.samplers.support import ALL, VALUES, WEIGHTS, epochs, flat, interleave
+
+
+def test_ranks_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(ValueError, match="WORLD_SIZE is 4 but RANK is not set"):
+        DistributedRandomSampler(20)
+    monkeypatch.setenv("RANK", "3")
+    assert list(DistributedRandomSampler(20)) == list(DistributedRandomSampler(20, rank=3, world_size=4))
+    assert len(DistributedRandomSampler(20, rank=0, world_size=1)) == 20
+    for rank, message in [("4", "RANK must be from 0 to 3"), ("x", "RANK must be an int; found 'x'")]:
+        monkeypatch.setenv("RANK", rank)
+        with pytest.raises(ValueError, match=message):
+            DistributedRandomSampler(20)
+
+
+def test_one_rank_agrees_with_itself():
+    assert DistributedRandomSampler(20).check_ranks_agree() is None
+
+
+def failure(call):
+    try:
+        call()
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def train_by_priority(sampler):
+    """Update from a loss that depends on the place in the global batch, so duplicates must be ordered."""
+    batches = []
+    for step in range(8):
+        ids = sampler.sample()
+        place = sampler.rank * len(ids) + torch.arange(len(ids), device=ids.device)
+        hard = place % 5 != step % 5  # so ranks pass different numbers of entries
+        sampler.update(ids[hard], (ids % 11 * 3.0 + place)[hard].half())
+        batches.append(ids.tolist())
+    return batches, sampler.state_dict()["weights"].tolist()
+
+
+def on_each_rank(backend_name):
+    os.environ["GPUSAMPLER_BACKEND"] = backend_name
+    rank = dist.get_rank()
+    results = {"streams": {}}
+    for kind, make in ALL.items():
+        sampler = make(3, rank)
+        sampler.check_ranks_agree()
+        results["streams"][kind] = epochs(sampler, 2)
+    results["found"] = list(DistributedRandomSampler(120))
+    results["priority"] = train_by_priority(PrioritySampler(WEIGHTS[:9], batch_size=4))
+
+    early = DistributedRandomSampler(9)
+    early._ranks = Ranks(0, 1, assumed=True)  # as it is when built before init_process_group
+    different = {
+        "seed": DistributedRandomSampler(9, seed=rank // 2),
+        "data": CurriculumSampler(Metric(VALUES + (rank == 1), Linear(5, 49, 14)), batch_size=2),
+        "metrics": CurriculumSampler(Metric(VALUES, Linear(5, 49, 14 + rank)), batch_size=2),
+        "weights": PrioritySampler([1, 1 + rank], batch_size=2),
+        "ranks": DistributedRandomSampler(9, rank=0, world_size=3),
+    }
+    results["refusals"] = {name: failure(sampler.check_ranks_agree) for name, sampler in different.items()}
+    results["early"] = failure(lambda: list(early))
+
+    group = dist.new_group([1, 2])
+    if rank == 0:
+        results["group"] = failure(lambda: DistributedRandomSampler(10, group=group))
+    else:
+        sampler = PrioritySampler(WEIGHTS[:9], batch_size=6, group=group)
+        sampler.check_ranks_agree()
+        results["group"] = train_by_priority(sampler)
+    return results
+
+
+def test_three_gloo_processes(backend):
+    results = run_ranks(3, on_each_rank, backend.name)
+    for kind, make in ALL.items():
+        assert interleave([each["streams"][kind] for each in results]) == flat(epochs(make(), 2)), kind
+    assert interleave([each["found"] for each in results]) == list(DistributedRandomSampler(120))
+
+    batches, weights = train_by_priority(PrioritySampler(WEIGHTS[:9], batch_size=12))
+    for trained in ([each["priority"] for each in results], [each["group"] for each in results[1:]]):
+        assert interleave([own for own, _ in trained]) == flat(batches)
+        assert all(own == weights for _, own in trained)
+    assert results[0]["group"] == "group must include this process"
+
+    for each in results:
+        assert "seed is 0 on 0 and 1 on 2" in each["refusals"]["seed"]
+        assert all(name in str(message) for name, message in each["refusals"].items())
+        assert "built as rank 0 of 1, before a process group of 3" in each["early"]
