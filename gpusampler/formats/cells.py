@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -70,13 +73,21 @@ def to_numbers(
     """
     if len(cells) == 0:
         raise BadFile("it holds no values")
-    values = None if semicolons or mark == "," else _cast(cells)
-    if values is None or (values.dtype.kind == "f" and not (np.abs(values) < 2**53).all()):
-        cells = _respell(_tidy(cells), place, mark, semicolons)
+    values = _cast_if_certain(cells, mark, semicolons)
+    if values is None:
+        cells = _tidy(cells)
+        values = _cast_if_certain(cells, mark, semicolons)
+    if values is None:
+        cells = _respell(cells, place, mark, semicolons)
         values = _cast(cells)
         assert values is not None, "every cell was checked"
         _check_exact(values, cells, place)
     return values
+
+
+def below_rounding(values: NDArray[Any]) -> bool:
+    """Tell whether `values` are integers, or floats too small to be rounded integers. NaN is neither."""
+    return values.dtype.kind != "f" or bool(values.min() > -(2**53) and values.max() < 2**53)
 
 
 def first_true(mask: Any) -> int | None:
@@ -90,19 +101,46 @@ def to_numpy(column: Any) -> NDArray[Any]:
     return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in column.chunks])
 
 
+def _cast_if_certain(cells: Any, mark: str | None, semicolons: bool) -> NDArray[Any] | None:
+    """Convert a column at Arrow's speed, or return None if any cell needs a closer look."""
+    if mark == ",":
+        if _holds(cells, "."):
+            return None
+        cells = pa.chunked_array([_with_points(chunk) for chunk in cells.chunks])
+    values = _cast(cells)
+    if values is None or (values.dtype.kind == "f" and semicolons and mark is None):
+        return None
+    return values if below_rounding(values) else None
+
+
 def _cast(cells: Any) -> NDArray[Any] | None:
-    """Convert plainly written numbers. Arrow would read 0xFF as an integer, so letters rule integers out."""
-    texts = (chunk.buffers()[2] for chunk in cells.chunks)
-    letters = any(text and np.frombuffer(text, np.uint8).max() > ord("9") for text in texts)
-    for dtype in [pa.float64()] if letters else [pa.int64(), pa.uint64(), pa.float64()]:
-        try:
-            values = to_numpy(cells.cast(dtype))
-        except pa.ArrowInvalid:
-            continue
-        # Arrow takes "+5" only as a float; such a column is tidied first, and comes out as integers.
-        signed = dtype == pa.float64() and pc.any(pc.starts_with(cells, "+")).as_py()
-        return None if signed else values
+    """Convert plainly written numbers, a chunk to a thread."""
+    for text in map(_bytes, cells.chunks):
+        # Arrow reads 0xFF as an integer, and +5 only as a float.
+        if b"x" in text or b"X" in text:
+            return None
+        if b"+" in text and text.count(b"+") > text.lower().count(b"e+"):
+            return None
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        for dtype in (pa.int64(), pa.uint64(), pa.float64()):
+            with contextlib.suppress(pa.ArrowInvalid):
+                cells[:100].cast(dtype)  # a cast that fails is slow, so let it fail early
+                return to_numpy(pa.chunked_array(pool.map(pc.cast, cells.chunks, repeat(dtype))))
     return None
+
+
+def _bytes(chunk: Any) -> bytes:
+    """The text of all cells of a chunk, joined. Searching it is far quicker than searching each cell."""
+    return bytes(chunk.buffers()[2] or b"")
+
+
+def _holds(cells: Any, character: str) -> bool:
+    return any(character.encode() in _bytes(chunk) for chunk in cells.chunks)
+
+
+def _with_points(chunk: Any) -> Any:
+    text = pa.py_buffer(_bytes(chunk).translate(bytes.maketrans(b",", b".")))
+    return pa.Array.from_buffers(chunk.type, len(chunk), [*chunk.buffers()[:2], text], offset=chunk.offset)
 
 
 def _matches(cells: Any, pattern: str) -> Any:
@@ -116,11 +154,11 @@ def _tidy(cells: Any) -> Any:
     except pa.ArrowInvalid:
         cells = pa.chunked_array([[decode(cell) for cell in chunk.to_pylist()] for chunk in cells.chunks])
     cells = pc.utf8_trim(cells, _PADDING)
-    if pc.any(pc.ends_with(cells, '"')).as_py():  # Arrow leaves the quotes of a cell that is padded
+    if _holds(cells, '"'):  # Arrow leaves the quotes of a cell that is padded
         cells = pc.replace_substring_regex(cells, '^" *(.*?) *"$', r"\1")
-    if pc.all(pc.string_is_ascii(cells)).as_py() is False:
+    if _holds(cells, "\u2212"):
         cells = pc.replace_substring(cells, "\u2212", "-")
-    if pc.any(pc.starts_with(cells, "+")).as_py():
+    if _holds(cells, "+"):
         cells = pc.replace_substring_regex(cells, r"^\+([^-+])", r"\1")
     return cells
 
@@ -151,7 +189,7 @@ def _settle(cells: Any, row: int, place: Place, mark: str | None, semicolons: bo
         trusted = semicolons
     else:  # among semicolons, 512 beside 1.024 suggests thousands
         trusted = not semicolons or first_true(_matches(cells, _INTEGER)) is None
-    if not trusted or pc.any(pc.match_substring(cells, "." if found == "," else ",")).as_py():
+    if not trusted or _holds(cells, "." if found == "," else ","):
         raise BadFile(
             f"{place(row)}: {show(cell)} could be {cell.replace(',', '.')} or {cell.replace(found, '')}; "
             "save the numbers without thousands separators, and with decimal points"

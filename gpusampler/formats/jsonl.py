@@ -14,12 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.json
 from numpy.typing import NDArray
 
-from .cells import mostly_numeric, to_numbers, to_numpy
+from .cells import below_rounding, mostly_numeric, to_numbers, to_numpy
 from .columns import BadFile, choose, plain, refuse_column, show
 from .text import decode, read_text
 
@@ -74,7 +73,7 @@ def _read_quickly(data: bytes, name: str, integers: bool) -> NDArray[Any] | None
         if column.null_count or not len(column):
             return None
         values = to_numpy(column)
-        return values if values.dtype.kind == "i" or (np.abs(values) < 2**53).all() else None
+        return values if below_rounding(values) else None
     return None
 
 

@@ -31,8 +31,10 @@ def read_text(path: Path) -> bytes:
         with parsed_as(f"{encoding} text"):
             data = data.decode(encoding).encode()
     data = data.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF8)  # re-saving can add a second
-    if b"\r" in data:  # CR CR LF is what Python's csv module writes on Windows without newline=""
-        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    # The second pass is for CR CR LF, which Python's csv module writes on Windows without newline="".
+    for line_end in (b"\r\n", b"\r\n", b"\r"):
+        if b"\r" in data:
+            data = data.replace(line_end, b"\n")
     if sum(byte < ord("\t") for byte in data[:64]) > 3:
         raise BadFile("it is not text, but binary data such as a workbook or an archive; export it as CSV")
     return data
