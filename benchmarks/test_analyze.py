@@ -49,10 +49,17 @@ def test_analyze(benchmark, tokens, samples, way, tmp_path):
         return analyze(dataset, {"length": length}, out=out, batch_size=BATCH, progress=False)["length"]
 
     benchmark.group = f"analyze {samples:,} samples"
-    result = benchmark.pedantic(run, rounds=7 if samples == STORED else 3)
+    result = benchmark.pedantic(run, rounds=7 if samples == STORED else 2)
     assert torch.equal(result, length(tokens).repeat(samples // STORED))
-    if way == "analyze":  # All that outlives a shard is in NumPy, which tracemalloc sees.
-        tracemalloc.start()
-        run()
-        benchmark.extra_info["peak_bytes"] = tracemalloc.get_traced_memory()[1]
+    if way == "analyze":
+        benchmark.extra_info["peak_bytes"] = peak_bytes(tokens[:1].expand(samples, -1))
+
+
+def peak_bytes(dataset):
+    """All that outlives a shard is in NumPy, which tracemalloc sees. A tensor is quick to trace."""
+    tracemalloc.start()
+    try:
+        analyze(dataset, {"length": length}, batch_size=BATCH, progress=False)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
         tracemalloc.stop()

@@ -58,8 +58,8 @@ def of_array(array: Any, budget: int = sys.maxsize) -> str:
     for block in _blocks(len(rows), budget * len(rows) // max(1, rows.nbytes)):
         part = rows[block]
         if isinstance(part, Tensor):
-            part = part.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-            part = part.view(torch.uint8).numpy()
+            flat = part.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            part = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
         checksum = zlib.crc32(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data, checksum)
     return f"{checksum:08x}"
 
