@@ -17,6 +17,7 @@ typedef long long i64;
 
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
+#define AS_VECTORS
 INLINE u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 INLINE int bit_length(u64 x) { return 64 - __clzll((i64)x); }
 INLINE i64 bits_of(double x) { return __double_as_longlong(x); }
@@ -26,6 +27,8 @@ INLINE void increment(i64* counter) { atomicAdd((u64*)counter, 1ull); }
 INLINE void raise_to(u64* slot, u64 value) { atomicMax(slot, value); }
 #else
 #define INLINE inline __attribute__((always_inline))
+// For a short loop, which GCC would otherwise unroll before it tries to vectorise.
+#define AS_VECTORS _Pragma("GCC unroll 1")
 INLINE u64 multiply_high(u64 a, u64 b) { return (u64)(((unsigned __int128)a * b) >> 64); }
 INLINE int bit_length(u64 x) { return x ? 64 - __builtin_clzll(x) : 0; }
 INLINE i64 bits_of(double x) { i64 bits; __builtin_memcpy(&bits, &x, 8); return bits; }

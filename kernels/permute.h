@@ -21,8 +21,8 @@ template <int K> struct Permutations {
     size[k] = n;
     column_bits[k] = bits;
     rows[k] = ((u32)((n - 1) >> bits) | 1) + 1;
-    // max(4, ceil(32 / max(1, bits - 1))), from a table of bytes for bits = 1 .. 8.
-    rounds[k] = bits > 8 ? 4 : (u32)(0x050607080B102020ull >> (8 * (bits - 1))) & 0xFF;
+    // max(4, ceil(32 / max(1, bits - 1))), from a table of bytes for bits = 1 .. 8. One id needs none.
+    rounds[k] = n == 1 ? 0 : bits > 8 ? 4 : (u32)(0x050607080B102020ull >> (8 * (bits - 1))) & 0xFF;
   }
 
   static INLINE u32 hash(u32 x, u32 before, u32 between) {

@@ -1,14 +1,41 @@
-// Binary search in a short sorted table, for all lanes in step and with no branch on the data.
+// Searches in sorted tables, for all lanes in step and with no branch on the data.
 #pragma once
 #include "base.h"
 
-// below[lane] = how many of the `count` (at least 1) entries satisfy precedes(entry, lane).
-template <int L, class Test>
-INLINE void count_preceding(u64 count, int lanes, u32 (&below)[L], const Test& precedes) {
-  EACH_LANE below[lane] = 0;
-  for (u32 left = (u32)count; left > 1; left -= left / 2) {
-    const u32 half = left / 2;
-    EACH_LANE below[lane] += half & (0u - precedes(below[lane] + half - 1, lane));
+// Moves each slot on to the first entry for which precedes(entry, lane) is false. That must be one of
+// slot .. slot + left. A lane that has found it stays there while the others finish.
+template <int L, class Test> INLINE void bisect(u64 (&slot)[L], u64 (&left)[L], int lanes, const Test& precedes) {
+  u64 longest = 0;
+  EACH_LANE longest |= left[lane];
+  for (; longest; longest /= 2) {
+    EACH_LANE {
+      const u64 half = left[lane] / 2;
+      slot[lane] += (left[lane] - half) & (0 - (u64)precedes(slot[lane] + half, lane));
+      left[lane] = half;
+    }
   }
-  EACH_LANE below[lane] += precedes(below[lane], lane);
 }
+
+// A short cut into ascending `entries`, which leaves few of them to search: bounds[g] is the first
+// entry that is at least low + g * 2^shift. It covers `low` to `high`, and clamps other numbers.
+struct Guide {
+  const i64* entries;
+  const u64* bounds;
+  i64 low;
+  i64 high;
+  u64 shift;
+
+  // slot = the first entry that is at least x. There must be one. LARGE tables miss the cache.
+  template <bool LARGE, int L> INLINE void find(const i64 (&x)[L], int lanes, u64 (&slot)[L]) const {
+    u64 left[L];
+    EACH_LANE slot[lane] = ((u64)smaller(larger(x[lane], low), high) - (u64)low) >> shift;
+    if (LARGE) EACH_LANE prefetch(bounds + slot[lane]);
+    EACH_LANE {
+      const u64 first = bounds[slot[lane]], last = bounds[slot[lane] + 1];
+      slot[lane] = first;
+      left[lane] = last - first;
+      if (LARGE) prefetch(entries + first), prefetch(entries + last);
+    }
+    bisect(slot, left, lanes, [&](u64 i, int lane) { return entries[i] < x[lane]; });
+  }
+};

@@ -5,31 +5,47 @@
 #include "search.h"
 #include "values.h"
 
-// Ascending points in the order of samples by (key, tie). A sample's tie is the image of its id
-// under `tie_order`; with no `ties`, the keys alone are compared.
+// Ascending points in the order of samples by (key, tie). A sample's tie is the image of its id under
+// `tie_order`. The guide's entries are three rows of `number` + 1: keys, ties, and the next cutoff
+// with a higher key. The last column admits every sample.
 struct Cutoffs {
-  const i64* keys;
-  const i64* ties;
+  Guide keys;
   u64 number;
+  u64 by_ties;  // if 0, the keys alone are compared
   Permutation tie_order;
 
-  // below[lane] = the number of cutoffs that exclude the sample.
+  // below = the number of cutoffs that exclude the sample. `tie` is set only where a cutoff has its key.
   template <int L>
-  INLINE void rank(u64 first, int lanes, const i64 (&key)[L], u64 (&tie)[L], u32 (&below)[L]) const {
-    if (!ties) {
-      count_preceding(number, lanes, below, [&](u32 i, int lane) -> u32 { return keys[i] < key[lane]; });
-      return;
+  INLINE void rank(u64 first, int lanes, const i64 (&key)[L], u64 (&below)[L], u64 (&tie)[L]) const {
+    keys.find<false>(key, lanes, below);
+    if (!by_ties) return;
+    int which[L], tied = 0;
+    EACH_LANE {
+      which[tied] = lane;
+      tied += keys.entries[below[lane]] == key[lane];
     }
-    EACH_LANE tie[lane] = first + lane;
-    tie_order.apply(tie, lanes);
-    count_preceding(number, lanes, below, [&](u32 i, int lane) -> u32 {
-      return (keys[i] < key[lane]) | ((keys[i] == key[lane]) & (ties[i] < (i64)tie[lane]));
+    if (!tied) return;
+    lanes = L == 1 ? 1 : tied;
+    const i64 *ties = keys.entries + number + 1, *higher = ties + number + 1;
+    u64 image[L], slot[L], left[L];
+    EACH_LANE {
+      image[lane] = first + which[lane];
+      slot[lane] = below[which[lane]];
+      left[lane] = (u64)higher[slot[lane]] - slot[lane];
+    }
+    tie_order.apply(image, lanes);
+    bisect(slot, left, lanes, [&](u64 i, int lane) {
+      return (keys.entries[i] == key[which[lane]]) & (ties[i] < (i64)image[lane]);
     });
+    EACH_LANE {
+      below[which[lane]] = slot[lane];
+      tie[which[lane]] = image[lane];
+    }
   }
 };
 
 // One pass of a radix select. Interval i runs from lows[i] to cutoff i: in keys, or, if the cutoffs
-// have ties, in the ties of one key. Each is cut into 2^bits buckets of width 2^shift, and the
+// go by ties, in the ties of one key. Each is cut into 2^bits buckets of width 2^shift, and the
 // samples in them are counted. `counts` has `rows` copies, so that workers seldom meet.
 struct Histogram {
   i64* counts;
@@ -47,14 +63,13 @@ struct Histogram {
       i64* row = counts + ((u32)worker % (u32)rows) * (highs.number << bits);
       EACH_TILE(worker, workers, n) {
         i64 key[L];
-        u64 tie[L];
-        u32 interval[L];
+        u64 interval[L], tie[L];
         values.load(tile, lanes, key);
-        highs.rank(tile, lanes, key, tie, interval);
+        highs.rank(tile, lanes, key, interval, tie);
         EACH_LANE {
           const u64 i = interval[lane];
-          if (i == highs.number || (highs.ties && key[lane] != highs.keys[i])) continue;
-          const i64 x = highs.ties ? (i64)tie[lane] : key[lane];
+          if (i == highs.number || (highs.by_ties && key[lane] != highs.keys.entries[i])) continue;
+          const i64 x = highs.by_ties ? (i64)tie[lane] : key[lane];
           if (x >= lows[i]) increment(row + (i << bits) + (((u64)x - (u64)lows[i]) >> shift));
         }
       }
@@ -72,10 +87,9 @@ struct Unlock {
 
   template <int L> INLINE void run(u64 first, int lanes) const {
     i64 key[L];
-    u64 tie[L];
-    u32 below[L];
+    u64 below[L], tie[L];
     values.load(first, lanes, key);
-    cutoffs.rank(first, lanes, key, tie, below);
+    cutoffs.rank(first, lanes, key, below, tie);
     EACH_LANE stage[first + lane] = larger(stage[first + lane], (u16)stage_of[below[lane]]);
   }
 };

@@ -29,16 +29,22 @@ struct Children {
   u64 total;
   i64 exponent;
 
+  static INLINE void fetch(const u64* child) {
+    prefetch(child);
+    prefetch(child + FAN / 2);
+    prefetch(child + FAN - 1);  // they need not start on a cache line
+  }
+
   INLINE void read(const u64* child) {
     int top = 1;
-    for (int i = 0; i < FAN; ++i) top = larger(top, (int)(child[i] >> 52));
-    exponent = top;
-    total = 0;
-    for (int i = 0; i < FAN; ++i) {
-      const u64 down = (u64)smaller<i64>(exponent - exponent_of(child[i]), 63);
-      part[i] = significand_of(child[i]) << GUARD_BITS >> down;
-      total += part[i];
+    AS_VECTORS for (int i = 0; i < FAN; ++i) top = larger(top, (int)(child[i] >> 52));
+    u64 sum = 0;
+    AS_VECTORS for (int i = 0; i < FAN; ++i) {
+      const u64 down = (u64)smaller<i64>(top - exponent_of(child[i]), 63);
+      sum += part[i] = significand_of(child[i]) << GUARD_BITS >> down;
     }
+    exponent = top;
+    total = sum;
   }
 
   INLINE u64 sum() const {
@@ -115,8 +121,7 @@ struct SumLevel {
     u64 node[L];
     EACH_LANE {
       node[lane] = ids ? smaller((u64)ids[first + lane], tree.n - 1) >> (FAN_BITS * level) : first + lane;
-      prefetch(children + FAN * node[lane]);
-      prefetch(children + FAN * node[lane] + FAN / 2);
+      Children::fetch(children + FAN * node[lane]);
     }
     EACH_LANE {
       Children below;
@@ -152,10 +157,7 @@ struct DrawTree {
         break;
       }
       level += tree.padded_size(tree.height - depth);
-      EACH_LANE {
-        prefetch(level + FAN * node[lane]);
-        prefetch(level + FAN * node[lane] + FAN / 2);
-      }
+      EACH_LANE Children::fetch(level + FAN * node[lane]);
       EACH_LANE {
         Children below;
         below.read(level + FAN * node[lane]);

@@ -2,6 +2,7 @@
 #pragma once
 #include "philox.h"
 #include "positions.h"
+#include "search.h"
 #include "values.h"
 
 // A non-negative double, given by its bits, is significand * 2^(exponent - 1075).
@@ -41,45 +42,24 @@ struct ScaleWeights {
 };
 
 // out[i] = the id of the first slot whose running sum exceeds a uniform number below `total`.
-// guide[g] is that slot for the number g * 2^shift, which leaves only a few slots to search.
 struct DrawWeighted {
   i64* out;
   Share share;
   u64 seed;
   u64 domain;
-  const u64* sums;
+  Guide sums;
   u64 total;
-  const u64* guide;
-  u64 shift;
   Ids order;
 
   template <int L> INLINE void run(u64 first, int lanes) const {
-    u64 x[L], slot[L], left[L], longest = 0;
-    share.locate(first, lanes, x);
+    u64 position[L], slot[L];
+    i64 x[L];
+    share.locate(first, lanes, position);
     RandomWords<L> words;
-    EACH_LANE words.set_counter(lane, domain, x[lane]);
+    EACH_LANE words.set_counter(lane, domain, position[lane]);
     words.generate(seed, lanes);
-    EACH_LANE {
-      x[lane] = multiply_high(words.low(lane), total);
-      prefetch(guide + (x[lane] >> shift));
-    }
-    EACH_LANE {
-      const u64* bounds = guide + (x[lane] >> shift);
-      slot[lane] = bounds[0];
-      left[lane] = bounds[1] - bounds[0];
-      longest |= left[lane];
-      prefetch(sums + bounds[0]);
-      prefetch(sums + bounds[1]);
-    }
-    // The answer lies from slot to slot + left. A lane that has found it stays there.
-    for (; longest; longest /= 2) {
-      EACH_LANE {
-        const u64 half = left[lane] / 2;
-        const u64 beyond = 0 - (u64)(sums[slot[lane] + half] <= x[lane]);
-        slot[lane] += (left[lane] - half) & beyond;
-        left[lane] = half;
-      }
-    }
+    EACH_LANE x[lane] = (i64)multiply_high(words.low(lane), total) + 1;
+    sums.find<true>(x, lanes, slot);
     order.look_up(slot, lanes);
     EACH_LANE out[first + lane] = (i64)slot[lane];
   }

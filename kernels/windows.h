@@ -3,29 +3,30 @@
 #include "permute.h"
 #include "search.h"
 
-// The clusters of one window: a table of five rows, with `number` columns. A window with none is a
-// permutation of the whole pool.
+// The clusters of one window. The guide's entries are five rows of `number`, and the first is each
+// cluster's last slot in the window. A window with no clusters is a permutation of the whole pool.
 struct Clusters {
-  const u64* table;
+  Guide last_slots;
   u64 number;
   u64 domain;  // of the first cluster's keys
 
-  // The window's slots before ends[c] belong to clusters 0 .. c.
-  INLINE u64 end(u32 c) const { return table[c]; }
+  INLINE u64 row(int r, u64 c) const { return (u64)last_slots.entries[r * number + c]; }
   // Slot + shift = how many draws the cluster has given before this one.
-  INLINE u64 shift(u32 c) const { return table[number + c]; }
+  INLINE u64 shift(u64 c) const { return row(1, c); }
   // Where its members begin in the order of ids.
-  INLINE u64 start(u32 c) const { return table[2 * number + c]; }
-  INLINE Divisor size(u32 c) const { return {table[3 * number + c], table[4 * number + c]}; }
+  INLINE u64 start(u64 c) const { return row(2, c); }
+  INLINE Divisor size(u64 c) const { return {row(3, c), row(4, c)}; }
 
   // Turns slots of the window into slots of the order. Draw k of a cluster is member k % size of
   // lap k / size, and each lap has its own permutation.
   template <int L> INLINE void pick(u64 seed, u64 (&x)[L], int lanes) const {
-    u32 cluster[L];
-    count_preceding(number, lanes, cluster, [&](u32 c, int lane) -> u32 { return end(c) <= x[lane]; });
+    i64 slot[L];
+    u64 cluster[L];
+    EACH_LANE slot[lane] = (i64)x[lane];
+    last_slots.find<false>(slot, lanes, cluster);
     Permutations<L> laps;
     EACH_LANE {
-      const u32 c = cluster[lane];
+      const u64 c = cluster[lane];
       x[lane] += shift(c);
       laps.key.set_counter(lane, domain + c, size(c).divide(x[lane]));
       laps.set_size(lane, size(c).value);

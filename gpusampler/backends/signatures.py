@@ -80,10 +80,18 @@ class Values(NamedTuple):
         return 2**63 if (self.kind, self.width, self.real) == (UNSIGNED, 8, False) else 0
 
 
+class Guide(NamedTuple):
+    entries: MaybeLongs = None
+    bounds: MaybeLongs = None
+    low: int = 0
+    high: int = 0
+    shift: int = 0
+
+
 class Cutoffs(NamedTuple):
-    keys: Longs
-    ties: MaybeLongs
+    keys: Guide
     number: int
+    by_ties: int
     tie_order: Permutation
 
 
@@ -96,7 +104,7 @@ class Chunks(NamedTuple):
 
 
 class Clusters(NamedTuple):
-    table: MaybeLongs = None
+    last_slots: Guide = Guide()
     number: int = 0
     domain: int = 0
 
@@ -202,10 +210,8 @@ class DrawWeighted(NamedTuple):
     share: Share
     seed: int
     domain: int
-    sums: Longs
+    sums: Guide
     total: int
-    guide: Longs
-    shift: int
     order: Ids
 
 

@@ -12,8 +12,12 @@ from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.streams.base import Purpose, random_bits
 from gpusampler.streams.columns import Column
+from gpusampler.streams.guides import upload_guided
 
 _MAX_KEY = 2**63 - 1
+_GUIDE_SIZE = 1 << 16
+# The low bits that are zero in every key of a narrow float, and need no search.
+_SPARE_BITS = {torch.float32: 29, torch.float16: 42, torch.bfloat16: 45}
 # The seed plays no part, so pools depend on the data alone.
 _TIE_KEY = random_bits(0, Purpose.TIE.domain(), 0)
 
@@ -35,8 +39,11 @@ class _Search(NamedTuple):
 
 
 def upload_cutoffs(backend: Backend, cutoffs: Sequence[Cutoff], n: int, *, ties: bool) -> sig.Cutoffs:
-    table = backend.upload(np.array(cutoffs, np.int64).T.copy())
-    return sig.Cutoffs(table[0], table[1] if ties else None, len(cutoffs), sig.Permutation(n, *_TIE_KEY))
+    keys, last_ties = np.array([*cutoffs, Cutoff(_MAX_KEY, n - 1)], np.int64).T
+    higher = np.minimum(np.searchsorted(keys, keys, side="right"), len(cutoffs))
+    size = min(_GUIDE_SIZE, n // 16)
+    guide = upload_guided(backend, [keys, last_ties, higher], cutoffs[0].key, cutoffs[-1].key, size)
+    return sig.Cutoffs(guide, len(cutoffs), ties, sig.Permutation(n, *_TIE_KEY))
 
 
 def select(backend: Backend, column: Column, counts: Sequence[int]) -> dict[int, Cutoff]:
@@ -47,9 +54,10 @@ def select(backend: Backend, column: Column, counts: Sequence[int]) -> dict[int,
     """
     found: dict[int, Cutoff] = {}
     searches = [_Search(count, count, column.least) for count in counts]
-    for ties, span in ((False, column.most - column.least), (True, column.n - 1)):
+    spare = _SPARE_BITS.get(column.values.data.dtype, 0)
+    for ties, span, finest in ((False, column.most - column.least, spare), (True, column.n - 1, 0)):
         width = span.bit_length()
-        while searches and width:
+        while searches and width > finest:
             searches, width = _narrow(backend, column, searches, width, ties, found)
         if not ties:
             searches = [search._replace(low=0, key=search.low) for search in searches]

@@ -45,9 +45,7 @@ def choose_scale(backend: Backend, weights: sig.Values, n: int, most: int) -> tu
 class WeightTable(NamedTuple):
     """Running sums of scaled weights, and a guide into them. It serves any prefix of them too."""
 
-    sums: Tensor
-    guide: Tensor
-    shift: int
+    sums: sig.Guide
 
     @classmethod
     def build(
@@ -61,7 +59,7 @@ class WeightTable(NamedTuple):
         marks = backend.empty(((total - 1) >> shift) + 2)
         backend.launch(sig.Positions(marks, Share(0, 1, 1 << shift).for_kernel()), marks.numel())
         marks[-1:].copy_(backend.upload(np.array([total - 1])))
-        return cls(sums, backend.search(sums, marks), shift)
+        return cls(sig.Guide(sums, backend.search(sums, marks), 1, total, shift))
 
     def fill(
         self,
@@ -75,9 +73,7 @@ class WeightTable(NamedTuple):
     ) -> None:
         """Draw from the prefix whose scaled weights add up to `total`."""
         domain = Purpose.WEIGHTED.domain(epoch)
-        kernel = sig.DrawWeighted(
-            out, share.for_kernel(), seed, domain, self.sums, total, self.guide, self.shift, sig.Ids.of(order)
-        )
+        kernel = sig.DrawWeighted(out, share.for_kernel(), seed, domain, self.sums, total, sig.Ids.of(order))
         backend.launch(kernel, out.numel(), work=4 * out.numel())
 
 

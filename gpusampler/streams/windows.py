@@ -18,6 +18,7 @@ from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
 from gpusampler.streams.base import Purpose, Share, random_bits
+from gpusampler.streams.guides import upload_guided
 from gpusampler.streams.pools import Stage, stage_index
 from gpusampler.streams.quotas import quota_ends
 
@@ -50,13 +51,12 @@ class Window:
         if self.ends is None or self.drawn is None:
             return sig.Clusters()
         bounds = self.stage.bounds
-        table = np.empty((5, len(self.ends)), np.int64)
-        table[0], table[1], table[2] = self.ends, self.drawn, bounds[:-1]
-        table[1, 1:] -= self.ends[:-1]
-        table[3] = np.maximum(bounds[1:] - bounds[:-1], 1)
-        table[4] = (np.uint64(sig.MASK) // table[3].view(np.uint64)).view(np.int64)
-        domain = Purpose.LAP.domain(self.stage.era.first_stage)
-        return sig.Clusters(backend.upload(table), len(self.ends), domain)
+        sizes = np.maximum(bounds[1:] - bounds[:-1], 1)
+        inverses = (np.uint64(sig.MASK) // sizes.view(np.uint64)).view(np.int64)
+        shifts = self.drawn - (self.ends - _steps(self.ends))
+        rows, length = [self.ends - 1, shifts, bounds[:-1], sizes, inverses], self.stop - self.start
+        guide = upload_guided(backend, rows, 0, length - 1, min(8 * len(sizes), length // 16))
+        return sig.Clusters(guide, len(sizes), Purpose.LAP.domain(self.stage.era.first_stage))
 
 
 class _Ledger(NamedTuple):

@@ -239,5 +239,5 @@ def test_metric_errors():
         Metric([1], 5)
     with pytest.raises(TypeError, match="schedule must be"):
         Metric([1], Linear)
-    with pytest.raises(ValueError, match="by must be .* found 'rank'"):
+    with pytest.raises(ValueError, match=r"by must be .* found 'rank'"):
         Metric([1], Linear(0, 1, 1), by="rank")

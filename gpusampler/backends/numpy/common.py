@@ -48,6 +48,25 @@ def look_up(ids: sig.Ids, slots: Array) -> Array:
     return slots if ids.data is None else raw_array(ids.data)[slots.view(np.int64)]
 
 
+def rows_of(guide: sig.Guide, rows: int, length: int) -> Array:
+    assert guide.entries is not None
+    return guide.entries.numpy()[: rows * length].reshape(rows, length)
+
+
+def find(guide: sig.Guide, x: Array) -> Array:
+    """Return the first entry that is at least each x. This is `searchsorted`, but several times faster."""
+    assert guide.entries is not None and guide.bounds is not None
+    entries, bounds = guide.entries.numpy(), guide.bounds.numpy()
+    step = ((x.clip(guide.low, guide.high) - guide.low).view(u64) >> u64(guide.shift)).view(np.int64)
+    slot: Array = bounds[step]
+    left = bounds[step + 1] - slot
+    for _ in range(int(left.max()).bit_length()):
+        half = left >> 1
+        slot += (left - half) * (entries[slot + half] < x)
+        left = half
+    return slot
+
+
 def random_bits(seed: int, domain: Any, position: Array) -> tuple[Array, Array]:
     """Return the low and high 64 bits of Philox4x32-10."""
     domain = np.atleast_1d(np.asarray(domain, u64))

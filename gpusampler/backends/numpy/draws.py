@@ -30,9 +30,9 @@ def draw_windows(k: sig.DrawWindows, items: slice) -> None:
     x = common.permuted(
         position - passed, length, *common.random_bits(k.seed, k.domain, starts + u64(k.start))
     )
-    if k.clusters.table is not None:
-        ends, shifts, firsts, sizes, _ = raw_array(k.clusters.table)
-        cluster = np.searchsorted(ends, x, side="right")
+    if k.clusters.number:
+        _, shifts, firsts, sizes, _ = common.rows_of(k.clusters.last_slots, 5, k.clusters.number).view(u64)
+        cluster = common.find(k.clusters.last_slots, x.view(np.int64))
         lap, member = np.divmod(x + shifts[cluster], sizes[cluster])
         key = common.random_bits(k.seed, cluster.astype(u64) + u64(k.clusters.domain), lap)
         x = firsts[cluster] + common.permuted(member, sizes[cluster], *key)
@@ -55,11 +55,5 @@ def scale_weights(k: sig.ScaleWeights, _worker: slice) -> None:
 def draw_weighted(k: sig.DrawWeighted, items: slice) -> None:
     bits, _ = common.random_bits(k.seed, k.domain, common.locate(k.share, items))
     x = common.multiply_high(bits, u64(k.total)).view(np.int64)
-    sums, guide = k.sums.numpy(), k.guide.numpy()
-    slot = guide[x >> k.shift]
-    left = guide[(x >> k.shift) + 1] - slot
-    for _round in range(int(left.max()).bit_length()):
-        half = left >> 1
-        slot += (left - half) * (sums[slot + half] <= x)
-        left = half
+    slot = common.find(k.sums, x + 1)
     raw_array(k.out)[items] = common.look_up(k.order, slot)

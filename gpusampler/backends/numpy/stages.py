@@ -23,27 +23,27 @@ def summarize(k: sig.Summarize, _worker: slice) -> None:
 
 def _rank(cutoffs: sig.Cutoffs, key: Array, items: slice) -> tuple[Array, Array]:
     """Return how many cutoffs exclude each sample, and its tie (0 where no cutoff has its key)."""
-    keys = cutoffs.keys.numpy()
-    below, tie = np.searchsorted(keys, key), np.zeros(len(key), np.int64)
-    if cutoffs.ties is not None:
-        tied = np.flatnonzero(keys[np.minimum(below, len(keys) - 1)] == key)
+    below, tie = common.find(cutoffs.keys, key), np.zeros(len(key), np.int64)
+    if cutoffs.by_ties:
+        keys, ties, _ = common.rows_of(cutoffs.keys, 3, cutoffs.number + 1)
+        tied = np.flatnonzero(keys[below] == key)
         n = cutoffs.tie_order.size
         tie[tied] = common.permuted((tied + items.start).astype(u64), *cutoffs.tie_order)
         # The place of the first cutoff with a key stands in for the key, so that both fit one int.
-        pairs = np.searchsorted(keys, keys) * n + cutoffs.ties.numpy()
+        pairs = np.searchsorted(keys, keys) * n + ties
         below[tied] = np.searchsorted(pairs, below[tied] * n + tie[tied])
     return below, tie
 
 
 def histogram(k: sig.Histogram, _worker: slice) -> None:
-    keys, lows, counts = k.highs.keys.numpy(), k.lows.numpy(), k.counts.numpy()
+    keys, lows, counts = common.rows_of(k.highs.keys, 1, k.highs.number)[0], k.lows.numpy(), k.counts.numpy()
     for items in common.tiles(k.n):
         key = common.load_keys(k.values, items)
         below, tie = _rank(k.highs, key, items)
         interval = np.minimum(below, len(keys) - 1)
-        x = key if k.highs.ties is None else tie
+        x = tie if k.highs.by_ties else key
         inside = (below < len(keys)) & (x >= lows[interval])
-        if k.highs.ties is not None:
+        if k.highs.by_ties:
             inside &= key == keys[interval]
         bucket = ((x - lows[interval]).view(u64) >> u64(k.shift)).view(np.int64)
         np.add.at(counts, ((interval << k.bits) + bucket)[inside], 1)
