@@ -62,6 +62,8 @@ def read_jsonl(path: Path, column: str | None) -> NDArray[Any]:
 
 
 def _read_quickly(data: bytes, name: str, integers: bool) -> NDArray[Any] | None:
+    if re.search(rb"\n[ \t]*null", data):  # older Arrow crashes if such a row starts one of its blocks
+        return None
     for dtype in [pa.int64(), pa.float64()] if integers else [pa.float64()]:
         try:
             options = pyarrow.json.ParseOptions(

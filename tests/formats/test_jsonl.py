@@ -78,3 +78,8 @@ def test_ambiguous_files(write):
     assert "row 2 is empty" in refusal(write("a.jsonl", "1\n\n2\n"))
     assert "row 1: every sample needs a number" in refusal(write("a.jsonl", "[1, 2]\n[3, 4]\n"))
     assert "no values" in refusal(write("a.jsonl", "\n"))
+
+
+def test_a_null_row_at_the_start_of_one_of_arrows_blocks(write):
+    row = '{"n": 1}'.ljust(1023) + "\n"
+    assert "row 1025 must be an object" in refusal(write("a.jsonl", row * 1024 + "null\n" + row))
