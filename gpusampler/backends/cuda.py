@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +18,19 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 BLOCK = 256
 MAX_BLOCKS = 1 << 16
 MAX_WORKERS = 1 << 17
+MAX_SERIAL_ROWS = 1 << 9
+_MAX_STAGED_BYTES = 1 << 22  # torch never gives pinned memory back, so larger inputs are copied directly
 
 
-def pinned(count: int) -> Tensor:
+def pinned(count: int, dtype: torch.dtype = torch.int64) -> Tensor:
     """Return page-locked memory. torch reuses it only once the copies queued on it have finished."""
-    return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=True)
+    return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
+
+class RawStream(NamedTuple):
+    """All that CuPy asks of a launch's stream. Naming it there leaves CuPy's own current stream alone."""
+
+    ptr: int
 
 
 class CudaBackend(Backend):
@@ -36,7 +44,6 @@ class CudaBackend(Backend):
 
         self.device = device
         self._cupy = cupy
-        self._streams: dict[int, Any] = {}
         with torch.cuda.device(device), cupy.cuda.Device(device.index):
             self._module = cupy.RawModule(code=sources.inlined("cuda.cu"), options=OPTIONS)
             self._functions = {
@@ -52,24 +59,9 @@ class CudaBackend(Backend):
         packed = signatures.pack(kernel, self.device)
         by_value = np.frombuffer(packed, dtype=f"V{len(packed)}")  # CuPy passes a size-1 array as a struct
         grid = min(-(-count // BLOCK), MAX_BLOCKS)
-        with torch.cuda.device(self.device), self._cupy.cuda.Device(self.device.index), self._stream():
-            self._functions[type(kernel)]((grid,), (BLOCK,), (by_value, np.uint64(count)))
-
-    def _stream(self) -> Any:
-        """Return torch's current stream as CuPy's, which otherwise knows nothing of it."""
-        current = torch.cuda.current_stream(self.device)
-        handle = current.cuda_stream
-        if handle not in self._streams:
-            cuda = self._cupy.cuda
-            if handle == 0:
-                self._streams[handle] = cuda.Stream.null
-            elif hasattr(cuda.Stream, "from_external") and hasattr(current, "__cuda_stream__"):
-                self._streams[handle] = cuda.Stream.from_external(current)
-            else:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", DeprecationWarning)
-                    self._streams[handle] = cuda.ExternalStream(handle, self.device.index)
-        return self._streams[handle]
+        with torch.cuda.device(self.device), self._cupy.cuda.Device(self.device.index):
+            stream = RawStream(torch.cuda.current_stream(self.device).cuda_stream)
+            self._functions[type(kernel)]((grid,), (BLOCK,), (by_value, np.uint64(count)), stream=stream)
 
     def workers(self, n: int) -> int:
         return min(-(-n // 16), MAX_WORKERS)
@@ -85,15 +77,30 @@ class CudaBackend(Backend):
         return torch.zeros(count, dtype=dtype, device=self.device)
 
     def upload(self, table: Array) -> Tensor:
-        staged = pinned(table.size)
-        staged.numpy()[:] = table.view(np.int64).ravel()
-        return self.empty(table.size).copy_(staged, non_blocking=True).view(table.shape)
+        with torch.cuda.device(self.device):
+            staged = pinned(table.size)
+            staged.numpy()[:] = table.view(np.int64).ravel()
+            return self.empty(table.size).copy_(staged, non_blocking=True).view(table.shape)
 
     def copy(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, copy=True)
+        if not tensor.is_cpu or tensor.nbytes > _MAX_STAGED_BYTES:
+            return tensor.to(self.device, copy=True)
+        # A copy from ordinary memory would wait for the stream, and a priority update must not.
+        with torch.cuda.device(self.device):
+            _refuse_capture("a copy from the host, so pass tensors that are on the GPU")
+            staged = pinned(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)
+            return staged.to(self.device, non_blocking=True)
 
     def accumulate(self, tensor: Tensor) -> None:
-        tensor.cumsum_(0)
+        if tensor.dim() == 1 or len(tensor) <= MAX_SERIAL_ROWS:
+            tensor.cumsum_(0)
+            return
+        # torch walks down each column with a single thread, so a tall table is summed in groups of rows.
+        size = math.isqrt(len(tensor))
+        whole = len(tensor) // size * size
+        groups = tensor[:whole].view(-1, size, tensor.shape[1]).cumsum_(1)
+        groups[1:].add_(groups[:-1, -1:].cumsum(0))
+        tensor[whole - 1 :].cumsum_(0)
 
     def search(self, ascending: Tensor, targets: Tensor) -> Tensor:
         return torch.searchsorted(ascending, targets, right=True)
@@ -106,14 +113,16 @@ class CudaBackend(Backend):
     def aside(self, *, after_caller: bool = False) -> Iterator[None]:
         # Everything that a sampler keeps is allocated and used on this one stream, so the caching
         # allocator, which cannot see our raw pointers, never hands it out again too early.
-        if after_caller:
-            self._side.wait_stream(torch.cuda.current_stream(self.device))
-        try:
-            with torch.cuda.device(self.device), torch.cuda.stream(self._side):
-                yield
-        finally:
+        with torch.cuda.device(self.device):
+            _refuse_capture("this sampler's draws, so fetch each batch outside it and copy that in")
             if after_caller:
-                self._side.synchronize()
+                self._side.wait_stream(torch.cuda.current_stream(self.device))
+            try:
+                with torch.cuda.stream(self._side):
+                    yield
+            finally:
+                if after_caller:
+                    self._side.synchronize()
 
     def send_to_host(self, indices: Tensor) -> Callable[[], Array]:
         staged = pinned(indices.numel())
@@ -121,7 +130,14 @@ class CudaBackend(Backend):
         return _InFlight(staged, self.device).on_host
 
     def hand_over(self, tensor: Tensor) -> Callable[[], Tensor]:
+        # Freeing memory that two streams have used is a CUDA call, and views of it outlive the tensor.
+        forks.keep_in_children(tensor.untyped_storage())
         return _InFlight(tensor, self.device).on_device
+
+
+def _refuse_capture(what: str) -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"a CUDA graph cannot replay {what}")
 
 
 class _InFlight:
@@ -134,7 +150,8 @@ class _InFlight:
         forks.keep_in_children(self)
 
     def on_host(self) -> Array:
-        self._filled.synchronize()
+        with torch.cuda.device(self._device):  # or a new thread could start a context on device 0
+            self._filled.synchronize()
         return self._tensor.numpy().copy()  # so that the pinned buffer can serve the next block
 
     def on_device(self) -> Tensor:

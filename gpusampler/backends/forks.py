@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import weakref
 
@@ -10,13 +11,12 @@ import torch
 generation = 0
 """How many forks lie between this process and the one that imported us."""
 
-_alive: weakref.WeakSet[object] = weakref.WeakSet()
-_inherited: list[object] = []
+_alive: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # holders need no hash
 
 
 def keep_in_children(holder: object) -> None:
     """Make sure that no forked child ever frees `holder`, which refers to CUDA objects."""
-    _alive.add(holder)
+    _alive[id(holder)] = holder
 
 
 def cuda_is_lost() -> bool:
@@ -27,7 +27,11 @@ def cuda_is_lost() -> bool:
 def _enter_child() -> None:
     global generation
     generation += 1
-    _inherited.extend(_alive)
+    for holder in list(_alive.values()):
+        if hasattr(holder, "_fix_weakref"):
+            holder._fix_weakref()  # older torch must be told that Python owns a storage again
+        # A reference that is never given back outlasts even the interpreter's shutdown.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 
 if hasattr(os, "register_at_fork"):
