@@ -1,0 +1,177 @@
+"""The GPU targets, beside their peers. Without a GPU the same code runs on the CPU, at a small size.
+
+`python -m benchmarks.gpu_report` runs these and judges them. Each side's time includes its construction.
+"""
+
+import collections
+import gc
+import time
+
+import pytest
+import torch
+
+import gpusampler as gs
+from gpusampler import backends
+
+FULL_SIZE = backends.cuda_obstacle() is None
+BATCH = 1024
+ROUNDS = 7 if FULL_SIZE else 2
+
+
+class DeviceClock:
+    """Seconds by CUDA events, once all the work queued on the current stream is done."""
+
+    def start(self, device):
+        self._seconds, self._last = 0.0, _event() if device.type == "cuda" else None
+
+    def __call__(self):
+        if self._last is None:
+            return time.perf_counter()
+        now = _event()
+        now.synchronize()
+        # In short laps, because an elapsed time is only a float32.
+        self._seconds, self._last = self._seconds + self._last.elapsed_time(now) / 1000, now
+        return self._seconds
+
+
+def _event():
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+CLOCK = DeviceClock()
+
+
+@pytest.fixture
+def device(benchmark):
+    if FULL_SIZE:
+        assert backends.default_backend().name == "cuda", backends.cuda_backend()
+    chosen = backends.default_backend().device
+    benchmark.extra_info["device"] = chosen.type
+    CLOCK.start(chosen)
+    yield chosen
+    if chosen.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def size(benchmark, full, small=2**15):
+    benchmark.extra_info["n"] = full if FULL_SIZE else small
+    return benchmark.extra_info["n"]
+
+
+def measure(benchmark, work, iterations=1):
+    """Time some work, and return the result of one more call."""
+    benchmark.pedantic(work, rounds=ROUNDS, iterations=iterations, warmup_rounds=2)
+    return work()
+
+
+def lognormal(n, device):
+    return torch.randn(n, device=device).exp_()
+
+
+def two_metrics(n, device):
+    """Return lengths, with many ties, and rarities, with few. Each rises in a hundred stages."""
+    lengths = torch.randint(1, 2049, (n,), dtype=torch.int16, device=device)
+    return {
+        "length": gs.Metric(lengths, gs.Linear(48, 2048, 10_000)),
+        "rarity": gs.Metric(lognormal(n, device), gs.Linear(5.0, 100.0, 10_000), by="percentile"),
+    }
+
+
+@pytest.mark.benchmark(group="gpu: shuffle", timer=CLOCK)
+@pytest.mark.parametrize("who", ["gpusampler", "torch", "cupy"])
+def test_shuffle(benchmark, device, who):
+    n = size(benchmark, 2**28)
+    if who == "cupy":
+        if device.type != "cuda":
+            pytest.skip("CuPy's permutation needs a GPU")
+        import cupy  # its stream is torch's default one, so the clock sees its work
+
+    work = {
+        "gpusampler": lambda: gs.DistributedRandomSampler(n, device=device).indices(),
+        "torch": lambda: torch.randperm(n, device=device),
+        "cupy": lambda: torch.from_dlpack(cupy.random.permutation(n)),
+    }
+    assert int(measure(benchmark, work[who]).sum()) == n * (n - 1) // 2
+
+
+@pytest.mark.benchmark(group="gpu: weighted draws", timer=CLOCK)
+@pytest.mark.parametrize("who", ["gpusampler", "torch"])
+def test_weighted(benchmark, device, who):
+    n = size(benchmark, 10**8)
+    weights = lognormal(n, device)
+
+    def ours():
+        return gs.DistributedRandomSampler(n, weights=weights, device=device).indices()
+
+    def cumsum_and_searchsorted():
+        sums = weights.cumsum(0, dtype=torch.float64)  # float32 could not tell 10^8 samples apart
+        return torch.searchsorted(sums, torch.rand(n, dtype=torch.float64, device=device).mul_(sums[-1]))
+
+    drawn = measure(benchmark, ours if who == "gpusampler" else cumsum_and_searchsorted)
+    # Drawing by weight moves the mean of the weights' logarithm from 0 to 1.
+    assert float(weights[drawn].log().mean()) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.benchmark(group="gpu: curriculum build", timer=CLOCK)
+def test_curriculum_build(benchmark, device):
+    n = size(benchmark, 10**9)
+    metrics = two_metrics(n, device)
+    sampler = measure(benchmark, lambda: gs.CurriculumSampler(metrics, batch_size=BATCH, device=device))
+    assert 0 < sampler.pool_size(0) < sampler.pool_size(10_000) == n
+
+
+@pytest.mark.benchmark(group="gpu: host time for a batch")
+def test_batch_in_a_busy_loop(benchmark, device):
+    """Only `next` is timed, by the host's clock. Its mean counts, since a few calls launch for the rest."""
+    n, steps, width = size(benchmark, 10**7), *((4096, 8192) if FULL_SIZE else (64, 8))
+    sampler = gs.CurriculumSampler(
+        two_metrics(n, device), batch_size=BATCH, steps_per_epoch=2 * steps, device=device
+    )
+    on_gpu, queued, stalls = device.type == "cuda", collections.deque(), []
+    layer = torch.ones(width, width, dtype=torch.bfloat16, device=device)
+    batches = sampler.tensors()
+    batch = next(batches)
+    gc.collect()  # a full collection later could outlast the queue, and look like a stall
+
+    def fetch():
+        nonlocal batch
+        batch = next(batches)
+
+    def train():
+        if on_gpu and len(queued) > 32:
+            stalls.append(queued[-1].query())  # the stream has run dry, so something waited for it
+            queued.popleft().synchronize()  # or the driver's queue would fill, and block any launch
+        layer @ layer
+        batch.sum()
+        if on_gpu:
+            queued.append(torch.cuda.current_stream().record_event())
+
+    try:
+        if on_gpu:
+            torch.cuda.set_sync_debug_mode("error")
+        benchmark.pedantic(fetch, setup=train, rounds=steps, warmup_rounds=steps // 4)
+    finally:
+        if on_gpu:
+            torch.cuda.set_sync_debug_mode("default")
+    benchmark.extra_info["stalls"] = sum(stalls)
+    assert (batch.shape, batch.device) == ((BATCH,), device)
+
+
+@pytest.mark.benchmark(group="gpu: priority step", timer=CLOCK)
+def test_priority_step(benchmark, device):
+    n = size(benchmark, 10**8)
+    sampler = gs.PrioritySampler(lognormal(n, device), batch_size=BATCH, device=device)
+    losses = lognormal(BATCH, device)
+
+    def step():
+        sampler.update(sampler.sample(), losses)
+
+    step()
+    if device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+    measure(benchmark, graph.replay if device.type == "cuda" else step, iterations=500 if FULL_SIZE else 2)
+    assert sampler.state_dict()["drawn"] >= 3 * BATCH

@@ -1,0 +1,76 @@
+"""One batch sampler for each path through the device code, and the batches that the CPU gives for it."""
+
+import functools
+import itertools
+
+import numpy as np
+
+import gpusampler as gs
+
+N = 6000
+RANK = {"rank": 1, "world_size": 2}
+_RANDOM = np.random.default_rng(0)
+LENGTHS = _RANDOM.integers(0, 64, N).astype(np.int16)
+RARITY = _RANDOM.normal(size=N).astype(np.float32)
+WEIGHTS = _RANDOM.lognormal(size=N)
+FAINT = np.ldexp(WEIGHTS, 10 * LENGTHS.astype(np.int32) - 400)
+RISING = gs.Linear(4, 63, 80, increment=6)
+FALLING = gs.Discrete([20, 40, 10, 30, 63], [9, 20, 33, 50])
+
+
+def feedback(step):
+    return (8, 30, 12, 50)[min(step // 7, 3)]
+
+
+def _random(given, weights=None, **options):
+    weights = None if weights is None else given(weights)
+    return gs.DistributedRandomSampler(N, weights=weights, seed=3, **RANK, **options).batched(32)
+
+
+def _curriculum(given, schedule, weights=None, rarity=False, **options):
+    metrics = {"length": gs.Metric(given(LENGTHS), schedule)}
+    if rarity:
+        metrics["rarity"] = gs.Metric(given(RARITY), gs.Linear(20, 100, 60, increment=10), by="percentile")
+    weights = None if weights is None else given(weights)
+    return gs.CurriculumSampler(metrics, weights=weights, batch_size=32, seed=3, **RANK, **options)
+
+
+_BUILDERS = {
+    "in_order": lambda given, **options: gs.DistributedDeterministicSampler(N, **RANK, **options).batched(32),
+    "shuffle": _random,
+    "weighted": functools.partial(_random, weights=WEIGHTS),
+    "rising": functools.partial(_curriculum, schedule=RISING, rarity=True),
+    "unseen_first": functools.partial(_curriculum, schedule=RISING, unseen_first=True),
+    "falling": functools.partial(_curriculum, schedule=FALLING, rarity=True),
+    "rising_weighted": functools.partial(_curriculum, schedule=RISING, weights=WEIGHTS),
+    "falling_weighted": functools.partial(_curriculum, schedule=FALLING, weights=WEIGHTS),
+    "faint_weights": functools.partial(_curriculum, schedule=RISING, weights=FAINT),
+    "mixture": lambda given, **options: gs.MixtureSampler(
+        [10, 900, 5090], gs.Discrete([[1, 0, 2], [3, 3, 1]], [25]), batch_size=32, **RANK, **options
+    ),
+    "labels": lambda given, **options: gs.MixtureSampler.from_labels(
+        given(LENGTHS), batch_size=32, **RANK, **options
+    ),
+    "feedback": functools.partial(_curriculum, schedule=feedback),
+    "priority": lambda given, **options: gs.PrioritySampler(
+        given(WEIGHTS), batch_size=32, steps_per_epoch=20, seed=3, **options
+    ),
+}
+NAMES = list(_BUILDERS)
+READ_AHEAD = [name for name in NAMES if name not in ("feedback", "priority")]
+NEVER_WAIT = [name for name in NAMES if name != "feedback"]
+
+
+def build(name, given=np.asarray, **options):
+    """`given` turns each NumPy array into the input that the sampler gets."""
+    return _BUILDERS[name](given, **options)
+
+
+@functools.cache
+def expected(name):
+    return list(build(name, device="cpu"))
+
+
+def lists(tensors, count=None):
+    """Fetch all the tensors before reading any, so that each must outlast the later ones."""
+    return [tensor.tolist() for tensor in list(itertools.islice(tensors, count))]

@@ -1,0 +1,27 @@
+"""A stand-in for a machine with GPUs, on which the real CUDA backend runs unchanged.
+
+`machine` has its streams, events and memory, `tensors` its tensors, and `cupy` runs the real kernels.
+"""
+
+import functools
+import sys
+
+import torch
+
+from gpusampler import backends
+from tests.ladder.standin import cupy, tensors
+from tests.ladder.standin.machine import Machine
+
+
+def install(monkeypatch, library, **options):
+    """Put a new `Machine` behind `torch.cuda` and `cupy`, and return it. `library` is `cupy.build`'s."""
+    machine = Machine(**options)
+    monkeypatch.setattr(machine, "installed", True)
+    for name, replacement in machine.torch_cuda().items():
+        monkeypatch.setattr(torch.cuda, name, replacement)
+    tensors.install(monkeypatch, machine)
+    monkeypatch.setitem(sys.modules, "cupy", cupy.module(machine, library))
+    monkeypatch.delenv("GPUSAMPLER_BACKEND", raising=False)
+    for name in ("_compiled", "_warn_once"):
+        monkeypatch.setattr(backends, name, functools.cache(getattr(backends, name).__wrapped__))
+    return machine

@@ -1,0 +1,113 @@
+"""The command that reports on a GPU has to work the first time that it meets one."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchmarks import gpu_report
+from gpusampler import selfcheck
+from tests.processes import ROOT
+
+ONE_TEST = "tests/gpu/test_answers.py::test_a_bad_value_on_the_gpu_is_named"
+
+
+def results(scale):
+    """Return benchmark results that just meet every target with a scale below 1, and just miss above."""
+    seconds = {
+        "shuffle[gpusampler]": 0.02 * scale,
+        "shuffle[torch]": 9.0,
+        "shuffle[cupy]": 0.1,
+        "weighted[gpusampler]": scale,
+        "weighted[torch]": 3.0,
+        "curriculum_build": 0.5 * scale,
+        "batch_in_a_busy_loop": 10e-6 * scale,
+        "priority_step": 50e-6 * scale,
+    }
+    extra = {"n": 10**9, "stalls": int(scale)}
+    return {
+        f"test_{name}": {"stats": dict.fromkeys(["median", "mean", "min", "max"], time), "extra_info": extra}
+        for name, time in seconds.items()
+    }
+
+
+def program(folder, name, script):
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+
+
+def test_without_a_gpu_it_says_so_and_fails(monkeypatch, tmp_path, capsys):
+    monkeypatch.delenv("GPUSAMPLER_BACKEND", raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert gpu_report.main(["--out", str(tmp_path)]) == 2
+    assert "no GPU to report on: torch finds no CUDA device" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_a_rehearsal_in_a_checkout_that_has_no_native_library(tmp_path):
+    ignore = shutil.ignore_patterns("*.so")
+    for name in ("gpusampler", "kernels", "benchmarks", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=ignore)
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    command = [sys.executable, "-m", "benchmarks.gpu_report", "--rehearse", "--tests", ONE_TEST]
+    program(tmp_path, "compiler", 'exec g++ "$@" -O0')  # several times quicker than the real build
+    quick = dict.fromkeys(["CC", "CXX"], str(tmp_path / "compiler"))
+    quick |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "pytest_benchmark.plugin"}
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | quick, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = (tmp_path / "reports" / "rehearsal.md").read_text()
+    assert "Nothing ran on a GPU" in report
+    assert "| Native library | passed | built in place |" in report
+    assert "| Tests | passed | `3 passed" in report
+    assert report.count("not judged |") == len(gpu_report.TARGETS) - 1  # CuPy's time is missing
+
+
+def test_a_report_from_the_stand_in(stand_in, monkeypatch, tmp_path):
+    """The steps take their branches for a GPU, and a program that finds an error plays the sanitizer."""
+    stand_in()
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a stand-in")
+    monkeypatch.setattr(sys.modules["cupy"], "__version__", "0", raising=False)
+    program(tmp_path, "compute-sanitizer", 'echo "$GPUSAMPLER_BACKEND $1 $2: 1 error"; exit 1')
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PYTEST_PLUGINS", "tests.ladder.rehearsal")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that the sizes are small even beside a real GPU
+    assert gpu_report.main(["--out", str(tmp_path), "--only", "sanitizer", "benchmarks"]) == 1
+    report = (tmp_path / "gpu.md").read_text()
+    assert "on a stand-in" in report
+    assert "| compute-sanitizer | FAILED | `cuda --tool memcheck: 1 error` |" in report
+    assert "| Benchmarks | passed | `8 passed" in report, (tmp_path / "gpu-benchmarks.log").read_text()
+    assert "| 0 stalls | met |" in report
+    assert report.count("| met |") + report.count("| MISSED |") == len(gpu_report.TARGETS)
+    times = json.loads((tmp_path / "gpu-benchmarks.json").read_text())["benchmarks"]
+    assert {each["extra_info"]["device"] for each in times} == {"cuda"}
+
+
+def test_the_sanitizers_program_fails_on_a_wrong_answer(monkeypatch):
+    monkeypatch.setattr(selfcheck, "answer", lambda name: "wrong")
+    with pytest.raises(AssertionError, match="priority"):
+        exec(gpu_report.KNOWN_ANSWERS, {})
+
+
+@pytest.mark.parametrize(
+    ("found", "verdict"), [(results(0.99), "met"), (results(1.01), "MISSED"), ({}, "not measured")]
+)
+def test_verdicts(found, verdict):
+    report = gpu_report.render("a card", "versions", [], found, rehearsal=False)
+    assert report.count(f"| {verdict} |") == len(gpu_report.TARGETS)
+
+
+def test_a_step_that_hangs_is_stopped(tmp_path):
+    assert gpu_report.run("Step", ["sleep", "60"], tmp_path / "log", 0.1).outcome == "TIMED OUT"
+
+
+def test_the_docs_list_the_targets():
+    page = (ROOT / "docs" / "gpu.md").read_text()
+    assert [
+        each.wanted for each in gpu_report.TARGETS if f"| {each.work} | {each.wanted} |" not in page
+    ] == []

@@ -1,0 +1,131 @@
+"""Rung 5: once a sampler is set up, a step needs no data from the device and no tensor on the host.
+
+The streams are moved to `device="meta"`, where tensors have no data at all.
+"""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from gpusampler.backends import cuda, signatures
+from gpusampler.samplers.frozen import Frozen
+from tests.ladder import samplers
+from tests.ladder.standin.tensors import Mode, aten, blocks_the_host, tensors_in
+
+META = torch.device("meta")
+
+
+class MetaBackend(cuda.CudaBackend):
+    def __init__(self):
+        super().__init__(torch.device("cuda", 0))
+        self.device, self.launched = META, set()
+
+    def launch(self, kernel, count, *, work=None):
+        signatures.pack(kernel, META)
+        self.launched.add(type(kernel))
+
+
+class OnlyOnTheDevice(Mode):
+    """Allows the host only to fill pinned memory, and to queue copies from there."""
+
+    def __init__(self, machine):
+        super().__init__()
+        self.machine = machine
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert not blocks_the_host(func, args), f"{func} blocks the host"
+        result = func(*args, **(kwargs or {}))
+        tensors = tensors_in(args, kwargs, result)
+        on_host = [each for each in tensors if each.is_cpu]
+        if on_host and len(on_host) < len(tensors):
+            upload = func is aten.copy_.default and args[0].is_meta and args[2:] == (True,)
+            assert upload, f"{func} mixes the host's tensors with the device's"
+            assert self.machine.is_pinned(args[1]), "a copy from ordinary memory blocks the host"
+        elif on_host:
+            allowed = func.is_view or func.overloadpacket in (aten.empty, aten.set_)
+            assert allowed, f"{func} computes on the host"
+        return result
+
+
+@pytest.fixture
+def on_meta(stand_in, monkeypatch):
+    """Return a function that builds a sampler on meta. The rest of the test is its step path."""
+    machine = stand_in()
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    backend = MetaBackend()
+    mode = OnlyOnTheDevice(machine)
+    entered = []
+
+    def build(name, **options):
+        sampler = samplers.build(name, device="cpu", **options)
+        placement = sampler.sampler._placement
+        placement._stream = Frozen(placement.stream).thaw(backend)
+        entered.append(mode.__enter__())
+        return sampler, backend
+
+    yield build
+    for each in entered:
+        each.__exit__(None, None, None)
+    assert machine.host_waits == 0
+
+
+def is_indices(tensor, count):
+    return (tensor.device, tensor.dtype, tensor.shape) == (META, torch.int64, (count,))
+
+
+@pytest.mark.parametrize("name", samplers.NEVER_WAIT)
+def test_tensors(on_meta, name):
+    sizes = list(map(len, samplers.expected(name)))
+    sampler, backend = on_meta(name)
+    for epoch in (0, 1, 0):  # the return to epoch 0 rebuilds pools that a falling schedule has left
+        sampler.set_epoch(epoch)
+        assert all(is_indices(*each) for each in zip(sampler.tensors(), sizes, strict=True))
+    assert backend.launched
+    assert (signatures.PlaceIds in backend.launched) == name.startswith("falling")
+
+
+@pytest.mark.parametrize("name", samplers.READ_AHEAD)
+def test_seeking_and_resuming(on_meta, name):
+    sampler, _ = on_meta(name)
+    sampler.seek(10**6 + 5)
+    assert is_indices(next(sampler.tensors()), 32)
+    sampler.load_state_dict(sampler.state_dict())
+    assert is_indices(next(sampler.tensors()), 32)
+
+
+@pytest.mark.parametrize("name", ["in_order", "shuffle", "weighted"])
+def test_indices(on_meta, name):
+    sampler, _ = on_meta(name)
+    assert is_indices(sampler.sampler.indices(), samplers.N // 2)
+    assert is_indices(sampler.sampler.indices(5, 5), 0)
+
+
+@pytest.mark.parametrize("name", ["rising", "falling", "falling_weighted"])
+def test_pools(on_meta, name):
+    sampler, _ = on_meta(name)
+    assert all(is_indices(sampler.pool(step), sampler.pool_size(step)) for step in (0, 25, 90))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+def test_sample_update_and_probabilities(on_meta, dtype):
+    sampler, backend = on_meta("priority")
+    batch = sampler.sample()
+    losses = torch.empty(32, 2, dtype=dtype, device=META, requires_grad=dtype.is_floating_point)
+    sampler.update(batch, losses[:, :1])
+    sampler.update(batch.int(), losses[:, 1])
+    chances = sampler.probabilities(batch)
+    assert is_indices(batch, 32)
+    assert (chances.device, chances.dtype, chances.shape) == (META, torch.float64, (32,))
+    assert {signatures.DrawTree, signatures.WriteLeaves, signatures.TreeChances} <= backend.launched
+
+
+def test_an_update_on_several_ranks(on_meta, monkeypatch):
+    sampler, backend = on_meta("priority", **samplers.RANK)
+    gathered = []
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_rank", lambda group: 1)
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(dist, "all_gather", lambda parts, own, group: gathered.extend([*parts, own]))
+    sampler.update(sampler.sample()[:20], torch.empty(20, dtype=torch.float16, device=META))
+    assert {tensor.device for tensor in gathered} == {META}
+    assert signatures.WriteLeaves in backend.launched
