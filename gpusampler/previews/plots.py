@@ -20,9 +20,11 @@ from gpusampler.previews.run import Run
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
 _LONGEST_NAME = 36
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,  # a metric's name may hold dollar signs
     "svg.fonttype": "none",
+    "figure.constrained_layout.w_pad": 0.1,
+    "figure.constrained_layout.h_pad": 0.07,
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.titleweight": "bold",
@@ -64,8 +66,7 @@ def _figure(run: Run) -> Any:
     from matplotlib.figure import Figure
 
     rows = len(run.curves)
-    figure = Figure(figsize=(10, 3.2 + 2 * rows), layout="constrained")
-    figure.get_layout_engine().set(w_pad=0.1, h_pad=0.07)
+    figure: Any = Figure(figsize=(10, 3.2 + 2 * rows), layout="constrained")
     figure.suptitle(f"{text.headline(run)}\n{text.never_seen(run)}", fontsize=11, linespacing=1.4)
     above, below = figure.subfigures(2, 1, height_ratios=[2 * rows, 2.6])
     pool, views, never = below.subplots(1, 3)
@@ -75,11 +76,13 @@ def _figure(run: Run) -> Any:
     ):
         _by_step(difficulty, run, curve.steps, curve.difficulties, colour)
         difficulty.set(title=f"{_name(curve)}: difficulty", ylabel=curve.by)
-        if curve.profile is None:
+        if curve.profile is None or curve.profile.only_order:
+            why = "no values in its files" if curve.profile else "filters no samples"
+            histogram.set_title(f"{_name(curve)}: {why}")
             histogram.set_axis_off()
-            histogram.set_title(f"{_name(curve)}: filters no samples")
         else:
             _histogram(histogram, curve, curve.profile, run.samples, colour)
+        if curve.profile:
             drawn.append((_exposure(views, never, curve.profile, run.samples, colour), _name(curve)))
 
     steps = [run.step_of(span.start) for span in run.spans]

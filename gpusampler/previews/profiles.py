@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from gpusampler.backends.base import Array
 from gpusampler.checks import Number
 from gpusampler.previews.exposure import Exposure
+from gpusampler.schedules import Discrete, Schedule
 
 BANDS = 100
 _BINS = 60
@@ -45,6 +47,8 @@ class Profile(NamedTuple):
     edges: Array
     counts: Array
     bands: list[Band]
+    only_order: bool = False
+    """The values are just places in an order, so their histogram says nothing."""
 
     @classmethod
     def of(cls, values: Tensor, exposure: Exposure) -> Profile:
@@ -73,6 +77,18 @@ class Curve(NamedTuple):
     steps: list[int]
     difficulties: list[Number]
     profile: Profile | None
+
+
+def changes_in(schedule: Schedule, steps: int) -> tuple[list[int], list[Number]]:
+    """Return the steps of a run at which the difficulty changes, and what to."""
+    changes = list(itertools.takewhile(lambda change: change[0] < steps, schedule._changes()))
+    return [step for step, _ in changes], [difficulty for _, difficulty in changes]
+
+
+def steps_needed(schedules: Iterable[Schedule], steps_per_epoch: int) -> int:
+    """Return whole epochs' steps, enough to finish every ramp and to use every table's last entry."""
+    ends = (step + isinstance(each, Discrete) for each in schedules for step, _ in each._changes())
+    return max(1, -(-max(ends) // steps_per_epoch)) * steps_per_epoch
 
 
 def on_host(values: Tensor) -> Array:

@@ -12,12 +12,12 @@ from torch import Tensor
 from gpusampler import checks
 from gpusampler.arrays import as_vector
 from gpusampler.previews import plots, text
-from gpusampler.previews.exposure import Exposure, expose, spans_of
-from gpusampler.previews.profiles import Curve, Profile, on_host
+from gpusampler.previews.exposure import expose, spans_of
+from gpusampler.previews.profiles import Curve, Profile, changes_in, on_host, steps_needed
 from gpusampler.previews.run import Run
 from gpusampler.samplers.curriculum import CurriculumSampler, Metric, _named
 from gpusampler.samplers.ranks import Ranks
-from gpusampler.schedules import Discrete, Schedule
+from gpusampler.schedules import Schedule
 from gpusampler.streams.base import MAX_POSITION
 from gpusampler.streams.curriculum import CurriculumStream
 
@@ -103,13 +103,16 @@ def preview(
     )
     stream = sampler._stream()
     assert isinstance(stream, CurriculumStream)
-    step_size, epoch = stream.pace.step_size, sampler.steps_per_epoch
+    step_size = stream.pace.step_size
     if steps is None:
-        steps = -(-max(map(_length, schedules.values())) // epoch) * epoch
+        steps = steps_needed(schedules.values(), sampler.steps_per_epoch)
     steps = checks.integer("steps", steps, 1, MAX_POSITION // step_size)
     spans = spans_of(stream, steps * step_size)
     exposure = expose(stream, spans, sampler._n, sampler.seed, None if weights is None else on_host(weights))
-    curves = [_curve(name, named[name], schedule, steps, exposure) for name, schedule in schedules.items()]
+    curves = []
+    for name, metric in named.items():
+        schedule, profile = schedules[name], Profile.of(metric._values, exposure)
+        curves.append(Curve(name, metric._by, schedule._identity(), *changes_in(schedule, steps), profile))
     return Preview(Run(step_size, spans, curves, exposure))
 
 
@@ -120,15 +123,3 @@ def _fixed(name: str, metric: Metric) -> Schedule:
             "which only training can tell. If it depends on the step alone, use Discrete.from_function"
         )
     return metric._schedule
-
-
-def _length(schedule: Schedule) -> int:
-    """Return the steps that a schedule needs: a ramp's length, or enough to use a table's last entry."""
-    *_, (last, _) = schedule._changes()
-    return max(1, last + isinstance(schedule, Discrete))
-
-
-def _curve(name: str, metric: Metric, schedule: Schedule, steps: int, exposure: Exposure) -> Curve:
-    starts, difficulties = zip(*(change for change in schedule._changes() if change[0] < steps), strict=True)
-    profile = Profile.of(metric._values, exposure)
-    return Curve(name, metric._by, schedule._identity(), list(starts), list(difficulties), profile)

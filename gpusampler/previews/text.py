@@ -73,7 +73,8 @@ def _metric(curve: Curve, profile: Profile, n: int) -> Iterator[str]:
     yield f"{label(curve.name)} by {curve.by}: {curve.schedule}"
     most = max(1, int(profile.counts.max()))
     bars = "".join(_BARS[-(-count * (len(_BARS) - 1) // most)] for count in profile.counts.tolist())
-    yield f"  histogram from {number(profile.least)} to {number(profile.most)}  [{bars}]"
+    if not profile.only_order:
+        yield f"  histogram from {number(profile.least)} to {number(profile.most)}  [{bars}]"
     rows = [
         [
             f"{100 * band.start / n:.0f}-{100 * band.stop / n:.0f}%",
@@ -84,7 +85,8 @@ def _metric(curve: Curve, profile: Profile, n: int) -> Iterator[str]:
         ]
         for band in profile.coarse(_ROWS)
     ]
-    yield from _table(["easy to hard", "values", "samples", "views each", "never seen"], rows)
+    values = "places" if profile.only_order else "values"
+    yield from _table(["easy to hard", values, "samples", "views each", "never seen"], rows)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -8,8 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpusampler import CurriculumSampler, Discrete, Linear, Metric, Root
-from gpusampler.previews import preview
+from gpusampler import CurriculumSampler, Discrete, Linear, Metric, Root, preview
 
 
 def drawn(metrics, steps, **options):

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpusampler import CurriculumSampler, Discrete, Linear, Metric
-from gpusampler.previews import preview
+from gpusampler import CurriculumSampler, Discrete, Linear, Metric, preview
 
 EVERYTHING = Discrete([100], [])
 

@@ -1,0 +1,116 @@
+"""The preview of a DeepSpeed config: of the very stream that the drop-in would draw."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+import torch
+
+from gpusampler import checks
+from gpusampler.cli.arguments import UsageError
+from gpusampler.deepspeed.config import Config, MetricConfig, load_config
+from gpusampler.deepspeed.course import Course
+from gpusampler.deepspeed.index_files import sample_count
+from gpusampler.deepspeed.scheduler import as_schedule
+from gpusampler.previews import Preview
+from gpusampler.previews.exposure import Exposure, expose, spans_of
+from gpusampler.previews.profiles import Curve, Profile, changes_in, steps_needed
+from gpusampler.previews.run import Run
+from gpusampler.samplers.ranks import Ranks
+from gpusampler.schedules import Schedule
+from gpusampler.streams.curriculum import CurriculumStream
+
+_TOTAL, _MICRO, _ACCUMULATION = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+)
+
+
+def preview_config(
+    path: str,
+    *,
+    steps: int | None,
+    batch_size: int | None,
+    grad_accum_steps: int | None,
+    world_size: int | None,
+) -> Preview:
+    """Preview a config. Any size that is given overrides the config's."""
+    config = load_config(path)
+    n = sample_count(config)
+    if n is None:
+        raise ValueError(
+            f"{path}: nothing to preview, as curriculum_learning is not enabled or has no metric whose "
+            "clustering_type is schedule_based"
+        )
+    step_size = _global_batch(config, batch_size, grad_accum_steps, world_size)
+    course = Course(config, n, 1, step_size, Ranks(0, 1), "cpu")
+    schedules = [_fixed(course, metric) for metric in config.metrics]
+    total = n * config.num_epochs
+    available = -(-total // step_size)
+    if steps is None:
+        steps = min(steps_needed(schedules, course.steps_per_epoch), available)
+    elif steps > available:
+        raise ValueError(f"--steps must be at most {available}, where num_epochs ends the run; found {steps}")
+    stream = course._stream()
+    assert isinstance(stream, CurriculumStream)
+    spans = spans_of(stream, min(steps * step_size, total))
+    exposure = expose(stream, spans, n, config.seed, None)
+    curves = [
+        _curve(course, metric, schedule, steps, exposure)
+        for metric, schedule in zip(config.metrics, schedules, strict=True)
+    ]
+    return Preview(Run(step_size, spans, curves, exposure, first_step=1))
+
+
+def _global_batch(config: Config, micro: int | None, accumulation: int | None, ranks: int | None) -> int:
+    def stated(key: str) -> int | None:
+        value = config.document.get(key)
+        return None if value in (None, "auto") else checks.integer(key, value, 1)
+
+    total = None if micro or accumulation else stated(_TOTAL)
+    micro, accumulation = micro or stated(_MICRO), accumulation or stated(_ACCUMULATION)
+    known = (micro or 1) * (accumulation or 1) * (ranks or 1)
+    if total is None:
+        if micro is None:
+            raise UsageError(f"--batch-size is required, as the config gives no number for {_MICRO}")
+        return known
+    if total % known or (micro and accumulation and ranks and total != known):
+        raise ValueError(
+            f"{_TOTAL} must be {_MICRO} * {_ACCUMULATION} * the world size; found {total} and "
+            f"{micro or 'any'} * {accumulation or 'any'} * {ranks or 'any'}"
+        )
+    return total
+
+
+def _fixed(course: Course, metric: MetricConfig) -> Schedule:
+    schedule = as_schedule(course.schedulers[metric.name])
+    if not isinstance(schedule, Schedule):
+        raise ValueError(
+            f"{metric.section.name('schedule_type')} must be a fixed one for a preview; found 'custom', "
+            "which only training can tell"
+        )
+    return schedule
+
+
+def _curve(course: Course, metric: MetricConfig, schedule: Schedule, steps: int, exposure: Exposure) -> Curve:
+    starts, difficulties = changes_in(schedule, steps)
+    kind, least, most = (
+        metric.schedule[key] for key in ("schedule_type", "min_difficulty", "max_difficulty")
+    )
+    by = f"parts in {most}" if metric.by == "percentile" and most != 100 else metric.by or "value"
+    profile = _profile(course, metric, exposure) if metric.by else None
+    summary = f"{kind} from {least} to {most}"
+    return Curve(metric.name, by, summary, [start + 1 for start in starts], difficulties, profile)
+
+
+def _profile(course: Course, metric: MetricConfig, exposure: Exposure) -> Profile:
+    """Profile a metric's values or, if a percentile's files have none, its places in the file."""
+    index, ascending = course.indexes[metric.name], None
+    with contextlib.suppress(OSError, ValueError, TypeError):  # files needed by value were read already
+        distinct, ends = index._rows
+        ascending = np.repeat(distinct, np.diff(ends, prepend=0))
+    values = np.empty(len(index.ids), np.int64 if ascending is None else ascending.dtype)
+    values[index.ids] = np.arange(1, len(values) + 1) if ascending is None else ascending
+    return Profile.of(torch.from_numpy(values), exposure)._replace(only_order=ascending is None)

@@ -1,0 +1,88 @@
+"""`gpusampler info`, and what all commands share."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import gpusampler
+from gpusampler import backends, selfcheck
+from gpusampler.backends.native import NativeBackend
+from tests.processes import ROOT
+
+
+@pytest.fixture
+def one_case(monkeypatch):
+    monkeypatch.setattr(selfcheck, "CASES", {"shuffle_1000": selfcheck.CASES["shuffle_1000"]})
+
+
+def line(outcome, start):
+    return next(each for each in outcome.out.splitlines() if each.strip().startswith(start))
+
+
+def test_info_checks_every_usable_backend_and_names_the_one_in_use(cli):
+    outcome = cli("info")
+    assert outcome.code == 0
+    assert gpusampler.__version__ in line(outcome, "gpusampler")
+    assert torch.__version__ in line(outcome, "torch")
+    assert outcome.out.count(f"self-check passed, {len(selfcheck.CASES)} ") == (
+        2 if backends.cuda_obstacle() else 3
+    )
+    assert f"In use: {gpusampler.DistributedRandomSampler(3).backend}, because" in outcome.out
+    assert "GPUSAMPLER_BACKEND" not in os.environ
+
+
+@pytest.mark.usefixtures("one_case")
+def test_a_forced_backend_is_the_reason(cli, refused, monkeypatch):
+    monkeypatch.setenv("GPUSAMPLER_BACKEND", "numpy")
+    outcome = cli("info")
+    assert "In use: numpy, because GPUSAMPLER_BACKEND asks for it" in outcome.out
+    assert "passed" in line(outcome, "native")
+    assert os.environ["GPUSAMPLER_BACKEND"] == "numpy"
+    monkeypatch.setenv("GPUSAMPLER_BACKEND", "fast")
+    refused(1, "must be cuda, native, numpy or unset; found 'fast'", "info")
+
+
+@pytest.mark.usefixtures("one_case")
+def test_a_fallback_says_why(cli, refused, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(backends.sources, "host_source_hash", lambda: 0)
+    monkeypatch.setattr(backends, "native_backend", backends.native_backend.__wrapped__)
+    outcome = cli("info")
+    assert outcome.code == 0
+    assert line(outcome, "In use: numpy").endswith("compiled from other kernel sources; reinstall gpusampler")
+    monkeypatch.setenv("GPUSAMPLER_BACKEND", "native")
+    refused(1, "GPUSAMPLER_BACKEND is native, but", "info")
+
+
+@pytest.mark.usefixtures("one_case")
+def test_a_backend_that_draws_wrongly_fails(cli, monkeypatch):
+    monkeypatch.setattr(NativeBackend, "launch", lambda self, kernel, count, work=None: kernel[0].zero_())
+    outcome = cli("info")
+    assert outcome.code == 1
+    assert line(outcome, "native").endswith("FAILED: wrong indices in shuffle_1000")
+    assert "  numpy       self-check passed" in outcome.out
+
+
+@pytest.mark.parametrize("command", [[], ["info"], ["analyze"], ["preview"]])
+def test_help(cli, command):
+    outcome = cli(*command, "--help")
+    assert outcome.code == 0
+    assert outcome.out.startswith(" ".join(["usage: gpusampler", *command]))
+
+
+def test_version_and_wrong_usage(cli, refused):
+    assert cli("--version") == (0, f"gpusampler {gpusampler.__version__}\n", "")
+    refused(2, "required: command")
+    refused(2, "invalid choice: 'analyse'", "analyse")
+    refused(2, "unrecognized arguments: --fast", "info", "--fast")
+
+
+def test_a_reader_that_leaves_early_causes_no_error():
+    command = [sys.executable, "-m", "gpusampler", "info"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 141
