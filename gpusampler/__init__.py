@@ -5,12 +5,14 @@ The public API is `__all__`, here and in `gpusampler.deepspeed`. All other modul
 
 from gpusampler.analysis import Total, analyze
 from gpusampler.formats import load_metric
+from gpusampler.previews import Preview, preview
 from gpusampler.samplers.curriculum import CurriculumSampler, Metric
 from gpusampler.samplers.embed import embed_shuffle
 from gpusampler.samplers.index import DistributedDeterministicSampler, DistributedRandomSampler
 from gpusampler.samplers.mixture import MixtureSampler
 from gpusampler.samplers.priority import PrioritySampler
 from gpusampler.schedules import Discrete, Linear, Root
+from gpusampler.trainers import prepare_loader
 
 __version__ = "0.1.0"
 
@@ -22,10 +24,13 @@ __all__ = [
     "Linear",
     "Metric",
     "MixtureSampler",
+    "Preview",
     "PrioritySampler",
     "Root",
     "Total",
     "analyze",
     "embed_shuffle",
     "load_metric",
+    "prepare_loader",
+    "preview",
 ]

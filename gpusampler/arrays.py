@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import dlpack
 
 from gpusampler import formats
 
@@ -27,18 +29,14 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
     The result may share memory with `value`, so it must never be written to.
     """
     # First, since a broadcast array or a range can claim more than any memory holds.
-    if (
-        isinstance(value, np.ndarray | Tensor | range)
-        and getattr(value, "ndim", 1)
-        and len(value) > MAX_VALUES
-    ):
+    if isinstance(value, np.ndarray | Tensor | range) and is_sized(value) and len(value) > MAX_VALUES:
         raise ValueError(f"{name} must have at most 2^40 values; found {len(value)}")
     if isinstance(value, str | os.PathLike):
         tensor = formats.load_metric(value)
     elif isinstance(value, Tensor):
         tensor = value.detach()
     elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "__dlpack__"):
-        tensor = torch.from_dlpack(value if value.flags.c_contiguous else value.copy())
+        tensor = dlpack.from_dlpack(value if value.flags.c_contiguous else value.copy())
     else:
         tensor = _from_host(name, value)
 
@@ -56,6 +54,11 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
     if tensor.data_ptr() % tensor.element_size():
         tensor = tensor.clone()
     return tensor.as_strided((len(tensor),), (1,))  # a lone element may have any stride
+
+
+def is_sized(thing: Any) -> bool:
+    """Return whether `thing` is a collection with a length, rather than a number or text."""
+    return isinstance(thing, Sized) and not isinstance(thing, str | bytes) and getattr(thing, "ndim", 1) != 0
 
 
 def _from_host(name: str, value: Any) -> Tensor:

@@ -66,10 +66,10 @@ class Root(Schedule):
         levels = span / self._increment
         self._rise = levels.denominator**p * self._steps**q
         self._run = levels.numerator**p
-        if min(levels, self._steps) > MAX_CHANGES:
+        if (changes := min(math.ceil(levels), self._steps)) > MAX_CHANGES:
             raise ValueError(
                 f"increment must leave at most {MAX_CHANGES:,} changes of difficulty; "
-                f"found {increment}, which gives {min(math.ceil(levels), self._steps):,}"
+                f"found {increment}, which gives {changes:,}"
             )
 
     def __call__(self, step: int) -> Number:

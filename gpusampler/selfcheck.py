@@ -65,7 +65,8 @@ def _priority() -> Iterable[int]:
 
 def _spread_weights() -> Array:
     """Return weights that grow by 2^10 with each unit of length, so that early pools are faint."""
-    return np.ldexp(_ints(50).astype(np.float64), (10 * _ints(64) - 400).astype(np.int32))
+    weights: Array = np.ldexp(_ints(50).astype(np.float64), (10 * _ints(64) - 400).astype(np.int32))
+    return weights
 
 
 def _labels() -> Iterable[int]:

@@ -288,7 +288,7 @@ def size_of(signature: type) -> int:
 
 
 def _flatten(fields: Any, device: torch.device, words: list[int]) -> None:
-    for value, rule in zip(fields, _rules(type(fields)), strict=True):
+    for value, rule in zip(fields, _rules(fields.__class__), strict=True):
         if rule is int:
             words.append(value & MASK)
         elif value is None:

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler, Sampler
 
 from gpusampler import checks
-from gpusampler.arrays import as_vector
+from gpusampler.arrays import as_vector, is_sized
 from gpusampler.backends import Backend
 from gpusampler.samplers import readahead
 from gpusampler.samplers.base import MAX_BATCH, BaseSampler, check_seed
@@ -42,7 +43,7 @@ class _Recipe:
         return PermutationStream(backend, self.n) if self.shuffled else SequentialStream(backend)
 
 
-class IndexSampler(BaseSampler, DistributedSampler[int]):  # type: ignore[misc]
+class IndexSampler(BaseSampler, DistributedSampler[int]):  # type: ignore[override]
     """From position p, rank r of W takes p + r, p + r + W, and so on.
 
     It is a `DistributedSampler` so that Lightning does not shard it a second time.
@@ -219,6 +220,17 @@ class Batched(Sampler[list[int]]):
     def epoch(self) -> int:
         return self.sampler.epoch
 
+    @property
+    def device(self) -> torch.device:
+        return self.sampler.device
+
+    @property
+    def backend(self) -> str:
+        return self.sampler.backend
+
+    def check_ranks_agree(self) -> None:
+        self.sampler.check_ranks_agree()
+
     def set_epoch(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)
 
@@ -237,8 +249,7 @@ def weights_source(weights: Any, n: int) -> Source:
 
 
 def _size(n: Any) -> int:
-    sized = isinstance(n, Sized) and not isinstance(n, str | bytes) and getattr(n, "ndim", 1) != 0
-    return checks.integer("n", len(n) if sized else n, 1, MAX_SAMPLES)
+    return checks.integer("n", len(n) if is_sized(n) else n, 1, MAX_SAMPLES)
 
 
 def _batches(count: int, size: int, drop_last: bool) -> int:

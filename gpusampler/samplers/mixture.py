@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpusampler import checks
-from gpusampler.arrays import as_vector
+from gpusampler.arrays import as_vector, is_sized
 from gpusampler.backends import Backend
 from gpusampler.checks import Number
 from gpusampler.samplers.placement import Device, Placement
@@ -123,16 +123,12 @@ class MixtureSampler(ScheduledSampler):
 
 def _sizes(sizes: Any) -> list[int]:
     if isinstance(sizes, list | tuple):
-        found = [each if isinstance(each, int) or not _is_dataset(each) else len(each) for each in sizes]
+        found = [each if isinstance(each, int) or not is_sized(each) else len(each) for each in sizes]
     else:
         found = as_vector("sizes", sizes)[: mixture.MAX_SOURCES + 1].tolist()
     if not 1 <= len(found) <= mixture.MAX_SOURCES:
         raise ValueError(f"the number of sources must be from 1 to {mixture.MAX_SOURCES:,}")
     return [checks.integer(f"sizes[{i}]", size, 0) for i, size in enumerate(found)]
-
-
-def _is_dataset(thing: Any) -> bool:
-    return isinstance(thing, Sized) and not isinstance(thing, str | bytes) and getattr(thing, "ndim", 1) != 0
 
 
 def _numbered(labels: Any) -> Any:

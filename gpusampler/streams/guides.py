@@ -14,8 +14,8 @@ from gpusampler.backends.base import Array
 def upload_guided(backend: Backend, rows: Sequence[Array], low: int, high: int, size: int) -> sig.Guide:
     """Upload int64 rows of one length, with a guide of up to `size` steps into the first, in one copy.
 
-    The rows follow each other in the guide's `entries`. The first ascends. A search for a number below `low` must end at its first entry, and one for a
-    number above `high` by its last.
+    The rows follow each other in the guide's `entries`. The first ascends. A search for a number below
+    `low` must end at its first entry, and one for a number above `high` by its last.
     """
     shift = ((high - low) // max(size, 2)).bit_length()
     marks = np.arange(((high - low) >> shift) + 1, dtype=np.uint64) << np.uint64(shift)

@@ -30,9 +30,9 @@ class Cutoff(NamedTuple):
 
 
 class _Search(NamedTuple):
-    """The cutoff for `count` samples is the `wanted`-th sample of an interval that begins at `low`."""
+    """The cutoff for `size` samples is the `wanted`-th sample of an interval that begins at `low`."""
 
-    count: int
+    size: int
     wanted: int
     low: int
     key: int = 0  # once it is known, and the interval is one of ties
@@ -61,7 +61,7 @@ def select(backend: Backend, column: Column, counts: Sequence[int]) -> dict[int,
             searches, width = _narrow(backend, column, searches, width, ties, found)
         if not ties:
             searches = [search._replace(low=0, key=search.low) for search in searches]
-    found.update({search.count: Cutoff(search.key, search.low) for search in searches})
+    found.update({search.size: Cutoff(search.key, search.low) for search in searches})
     return found
 
 
@@ -110,5 +110,5 @@ def _narrow(
         if harder:
             going_on.append(search._replace(wanted=easier + 1, low=low))
         else:
-            found[search.count] = last(search.key, low, shift)
+            found[search.size] = last(search.key, low, shift)
     return going_on, shift

@@ -118,6 +118,7 @@ def test_batched(backend, drop_last):
     assert list(batches) == [batch.tolist() for batch in batches.tensors()] == expected
     assert len(batches) == len(expected)
     assert batches.state_dict()["finished"]
+    assert (batches.device, batches.backend) == (sampler.device, backend.name)
     batches.seek(2 * len(batches) + 3)
     rest = list(batches)
     assert batches.epoch == 2

@@ -55,7 +55,8 @@ def rows_of(guide: sig.Guide, rows: int, length: int) -> Array:
 
 def find(guide: sig.Guide, x: Array) -> Array:
     """Return the first entry that is at least each x. This is `searchsorted`, but several times faster."""
-    assert guide.entries is not None and guide.bounds is not None
+    assert guide.entries is not None
+    assert guide.bounds is not None
     entries, bounds = guide.entries.numpy(), guide.bounds.numpy()
     step = ((x.clip(guide.low, guide.high) - guide.low).view(u64) >> u64(guide.shift)).view(np.int64)
     slot: Array = bounds[step]
@@ -128,7 +129,7 @@ def load_keys(values: sig.Values, items: slice) -> Array:
     raw = raw_array(values.data)
     raw = raw[items] if values.ids.data is None else raw[raw_array(values.ids.data)[items]]
     if values.kind == sig.BFLOAT:
-        typed = (raw.astype(u32) << u32(16)).view(np.float32)
+        typed: Array = (raw.astype(u32) << u32(16)).view(np.float32)
     else:
         typed = raw.view(f"{'uif'[values.kind]}{values.width}")
     if values.kind in (sig.UNSIGNED, sig.SIGNED) and not values.real:

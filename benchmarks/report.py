@@ -1,0 +1,215 @@
+"""Run the CPU benchmarks, and write their tables into docs/performance.md and their chart beside it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import json
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+BEGIN, END = "<!-- benchmarks.report: begin -->", "<!-- benchmarks.report: end -->"
+NOT_PEERS = ("native", "numpy", "floor")
+PACKAGES = ("torch", "numpy", "scipy", "spdl", "deepspeed", "torchrl")
+
+Result = dict[str, Any]
+Rows = dict[str, dict[str, Result]]
+
+
+class Comparison(NamedTuple):
+    row: str
+    peer: str
+    sides: dict[str, Result]
+
+    def speedup(self, side: str) -> float:
+        return self.sides[self.peer]["median"] / self.sides[side]["median"]
+
+    @property
+    def target(self) -> float | None:
+        return self.sides[self.peer].get("target")
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(
+        each
+        for each in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
+        if seconds >= each[0] or each[1] == "ns"
+    )
+    return f"{number(seconds / scale)} {unit}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 20 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def timing(result: Result | None) -> str:
+    """Return the median, and half the interquartile range as a share of it."""
+    if result is None:
+        return ""
+    return f"{duration(result['median'] / result.get('per', 1))} ±{result['iqr'] / 2 / result['median']:.0%}"
+
+
+def table(title: str, header: str, rows: Iterable[Iterable[str]]) -> str:
+    lines = [header, "|".join(["---"] * (header.count("|") + 1)), *(" | ".join(row) for row in rows)]
+    return f"### {title}\n\n" + "".join(f"| {line} |\n" for line in lines)
+
+
+def comparisons(rows: Rows) -> Iterator[Comparison]:
+    """Yield each row beside its fastest peer, or beside each if they have targets of their own."""
+    for row, sides in rows.items():
+        peers = sorted(
+            (side for side in sides if side not in NOT_PEERS), key=lambda side: sides[side]["median"]
+        )
+        for peer in peers if "each_peer" in sides.get("native", {}) else peers[:1]:
+            yield Comparison(row, peer, sides)
+
+
+def peer_cells(each: Comparison) -> list[str]:
+    sides, verdict = each.sides, ""
+    if each.target:
+        verdict = f"{each.target:,}x, {'met' if each.speedup('native') >= each.target else '**missed**'}"
+    portable = f"{number(each.speedup('numpy'))}x" if "numpy" in sides else ""
+    times = [timing(sides.get(side)) for side in (each.peer, "native", "floor")]
+    return [each.row, each.peer, *times, f"**{number(each.speedup('native'))}x**", verdict, portable]
+
+
+def tables(results: list[Result], rows: Rows) -> Iterator[str]:
+    header = "Work | Peer | Peer's time | `native` | Floor | Speed-up | Target | `numpy` speed-up"
+    yield table("Beside the peers", header, map(peer_cells, comparisons(rows)))
+    stalls = [r for r in results if "longest_stall" in r and r["side"] != "floor"]
+    yield table(
+        "Longest wait for a batch after the first",
+        "Work | Side | Wait",
+        ([r["row"], r["side"], duration(r["longest_stall"])] for r in stalls),
+    )
+    yield table(
+        "Budgets",
+        "Work | `native` | Budget | Verdict",
+        (
+            [
+                r["row"],
+                timing(r),
+                duration(r["budget"]),
+                "met" if r["median"] / r.get("per", 1) < r["budget"] else "**missed**",
+            ]
+            for r in results
+            if "budget" in r
+        ),
+    )
+    memory = [[r["row"], *bytes_a_sample(r)] for r in results if "peak_a_sample" in r and "phase" not in r]
+    memory += [
+        [r["row"], "", f"{r['peak_bytes'] / 1e6:.2f} MB in all"]
+        for r in results
+        if "peak_bytes" in r and "side" in r
+    ]
+    yield table("Memory, beyond the inputs", "Work | Stays, bytes a sample | Peak, bytes a sample", memory)
+    phases: Rows = {}
+    for result in results:
+        if "phase" in result:
+            phases.setdefault(result["row"], {})[result["phase"]] = result
+    yield table(
+        "Scale",
+        "Samples | Ranks | Stages | Build | Draw 20,000 steps | Seek to the last | Bytes a sample | At peak",
+        (
+            [
+                row,
+                *(timing(each[phase]) for phase in ("build", "draw", "seek")),
+                *bytes_a_sample(each["build"]),
+            ]
+            for row, each in phases.items()
+        ),
+    )
+    analysis = [
+        [
+            r["group"],
+            r["params"]["way"],
+            timing(r),
+            f"{r['peak_bytes'] / 1e6:.1f} MB" if "peak_bytes" in r else "",
+        ]
+        for r in results
+        if r["name"].startswith("test_analyze[")
+    ]
+    yield table(
+        "Analysis", "Work | Way | Time | Peak memory", sorted(analysis, key=lambda cells: len(cells[0]))
+    )
+    yield table(
+        "Kernels, n = 10^6",
+        "Kernel | Time an item",
+        ([r["row"], timing(r)] for r in results if "kernel" in r),
+    )
+
+
+def bytes_a_sample(result: Result) -> list[str]:
+    return [f"{result[key]:.1f}" for key in ("resident_a_sample", "peak_a_sample")]
+
+
+def setting(machine: Result) -> str:
+    installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
+    versions = ", ".join(f"{name} {installed.get(name, 'not installed, so skipped')}" for name in PACKAGES)
+    cpu = f"{machine['cpu'].get('brand_raw', machine['machine'])}, {machine['cpu']['count']} cores"
+    return f"Measured on {cpu}, {machine['system']}, Python {machine['python_version']}; {versions}.\n"
+
+
+def chart(rows: Rows, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    shown = list(comparisons(rows))[::-1]
+    figure = Figure(figsize=(9, 1.2 + 0.42 * len(shown)), layout="constrained")
+    axes, places = figure.subplots(), range(len(shown))
+    speedups = [each.speedup("native") for each in shown]
+    colours = ["#2a78b5" if speedup >= 1 else "#c4543c" for speedup in speedups]
+    bars = axes.barh(places, [speedup - 1 for speedup in speedups], 0.6, left=1, color=colours)
+    axes.bar_label(bars, [f"{number(speedup)}x" for speedup in speedups], padding=4, fontsize=9)
+    axes.set_yticks(places, [f"{each.row}\nbeside {each.peer}" for each in shown], fontsize=8)
+    axes.set(xscale="log", xlim=(min([1, *speedups]) / 3, max([1, *speedups]) * 6))
+    axes.set_xlabel("The peer's time over ours, on the CPU")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--small", action="store_true", help="check the code at a small size; write to reports/"
+    )
+    parser.add_argument("--reuse", action="store_true", help="write the report again from the last run")
+    options = parser.parse_args()
+    reports = ROOT / "reports"
+    reports.mkdir(exist_ok=True)
+    raw = reports / ("small.json" if options.small else "benchmarks.json")
+    if not options.reuse:
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "benchmarks",
+            "--ignore=benchmarks/test_gpu.py",
+            "-q",
+            "-rs",
+        ]
+        command += [f"--benchmark-json={raw}", "--benchmark-quiet", *["--small"] * options.small]
+        subprocess.run(command, cwd=ROOT, check=True)
+    run = json.loads(raw.read_text(encoding="utf-8"))
+    results = [{**each, **each["stats"], **each["extra_info"]} for each in run["benchmarks"]]
+    rows: Rows = {}
+    for result in results:
+        if "side" in result:
+            rows.setdefault(result["row"], {})[result["side"]] = result
+
+    folder = reports if options.small else ROOT / "docs"
+    head, _, rest = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8").partition(BEGIN)
+    body = "\n".join([setting(run["machine_info"]), *tables(results, rows)])
+    (folder / "performance.md").write_text(
+        f"{head}{BEGIN}\n\n{body}\n{END}{rest.partition(END)[2]}", encoding="utf-8"
+    )
+    chart(rows, folder / "performance.png")
+    print(f"Wrote {folder / 'performance.md'} and its chart")
+
+
+if __name__ == "__main__":
+    main()

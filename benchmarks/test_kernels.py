@@ -1,0 +1,55 @@
+"""Each kernel alone, under its own name, replayed from the largest launch that real samplers make."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.conftest import lognormal
+from benchmarks.test_budgets import curriculum
+from gpusampler import DistributedDeterministicSampler, DistributedRandomSampler, PrioritySampler, backends
+from gpusampler.backends import signatures as sig
+from gpusampler.streams.columns import Column, Source
+from gpusampler.streams.criteria import places_of
+
+
+@pytest.fixture(scope="module")
+def launches(scaled):
+    n, backend, largest = scaled(10**6), backends.cpu_backend(), {}
+    launch = type(backend).launch
+
+    def record(self, kernel, count, *, work=None):
+        items = (
+            kernel.chunks.n
+            if hasattr(kernel, "chunks")
+            else kernel.n
+            if hasattr(kernel, "workers")
+            else count
+        )
+        if items > largest.get(type(kernel), [0])[0]:
+            largest[type(kernel)] = items, kernel, count, work
+        launch(self, kernel, count, work=work)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(backend), "launch", record)
+        backend.launch(sig.Philox(backend.empty(2 * n), 0, 0, 0), n)
+        DistributedDeterministicSampler(n, device="cpu").indices()
+        DistributedRandomSampler(n, device="cpu").indices()
+        DistributedRandomSampler(n, weights=lognormal(n), device="cpu").indices()
+        list(curriculum(n, device="cpu").tensors())
+        places_of(backend, Column.load(backend, Source("ids", torch.from_numpy(np.argsort(lognormal(n))))))
+        priority = PrioritySampler(lognormal(n), batch_size=n // 16, device="cpu")
+        priority.update(ids := priority.sample(), priority.probabilities(ids))
+    return backend, largest
+
+
+@pytest.mark.parametrize("kernel", sig.NAMES, ids=sig.NAMES.get)
+def test_kernel(measure, launches, kernel):
+    backend, largest = launches
+    items, arguments, count, work = largest[kernel]
+
+    def replay():
+        if kernel is sig.PlaceIds:  # which uses up its counters
+            arguments.chunks.counters.zero_()
+        backend.launch(arguments, count, work=work)
+
+    measure(f"`{sig.NAMES[kernel]}`", "native", replay, rounds=9, per=items, kernel=True)
