@@ -67,6 +67,7 @@ class Cursor:
         self._current: Pass | None = None
         self._displaced: list[tuple[Pass, Place]] = []
         self._finished: tuple[int, int] | None = None
+        self._passes: int | None = None  # begun since a bookmark was last left
 
     def selected(self) -> Place:
         """Return where a new pass would start."""
@@ -122,9 +123,12 @@ class Cursor:
             self._bookmark = None
         replayed = self._finished == order and new.start.position < self.length
         self._current, self._finished, self._chosen, self._loaded_steered = new, None, set(), False
-        if replayed and self._advances:
+        self._passes = None if self._passes is None else self._passes + 1
+        # Workers can exhaust the first pass after a resume for a peek, or for a loader that discards it.
+        if replayed and self._advances and self._passes != 2:
             warnings.warn(
-                f"epoch {order[1]} is being replayed: once set_epoch has been called, call it before every epoch",
+                f"epoch {order[1]} is being replayed: once set_epoch has been called, "
+                "call it before every epoch",
                 stacklevel=3,
             )
 
@@ -139,6 +143,7 @@ class Cursor:
     def _mark(self, place: Place) -> None:
         self._seed, self._epoch, _ = self._bookmark = place
         self._suspended, self._current, self._displaced, self._finished = False, None, [], None
+        self._passes = 0
 
     def _settle(self) -> None:
         """Catch up with what the iterators have done since we last looked."""
