@@ -1,0 +1,265 @@
+"""A loader for Accelerate and Hugging Face `Trainer`, which would otherwise shard a rank's share again."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import BatchSampler, DataLoader
+
+from gpusampler import checks
+from gpusampler.samplers import state as states
+from gpusampler.samplers.base import BaseSampler
+from gpusampler.samplers.cursor import Place
+from gpusampler.samplers.index import Batched, IndexSampler
+from gpusampler.samplers.stepped import SteppedSampler
+
+_SAMPLING_OPTIONS = {"dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
+
+if TYPE_CHECKING:
+    _Shard = Any
+else:
+    _Shard = object
+
+
+def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
+    """Do what `accelerator.prepare(loader)` does, for a loader whose sampler has already been sharded.
+
+    Args:
+        accelerator: An `accelerate.Accelerator`; in a `Trainer`, `self.accelerator`.
+        loader: A `DataLoader` whose `sampler` or `batch_sampler` is from gpusampler.
+
+    Returns:
+        An Accelerate loader. A pass starts where the sampler is, and its last batch moves the sampler
+        to the next epoch. `accelerator.save_state` and `load_state` keep its place, with any number of
+        workers, and passing it to `accelerator.prepare` changes nothing.
+    """
+    from accelerate import Accelerator
+    from accelerate.data_loader import DataLoaderStateMixin
+
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(f"accelerator must be an accelerate.Accelerator; found {type(accelerator).__name__}")
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"loader must be a DataLoader; found {type(loader).__name__}")
+    if not isinstance(loader, _Prepared):
+        if isinstance(loader, DataLoaderStateMixin):
+            raise ValueError(
+                "loader has been through accelerator.prepare, which shards it a second time; "
+                "pass the DataLoader to prepare_loader instead"
+            )
+        feed = _Feed(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        _check_ranks(accelerator, feed.sampler)
+        _check_batches(accelerator, feed.sampler)
+        loader = _loader_class()(accelerator, loader, feed)
+    return accelerator.prepare_data_loader(loader)
+
+
+class _Feed(BatchSampler):
+    """The loader's batches of indices, and how far training has got through them.
+
+    Accelerate and the workers fetch ahead, so the sampler's own place overcounts.
+    """
+
+    sampler: Any
+    even_batches = False  # `join_uneven_inputs` reads it.
+
+    def __init__(self, source: Any) -> None:
+        self.source, self.sampler = source, _find_sampler(source)
+        self.batch_size = getattr(source, "batch_size", 1)
+        self.num_processes = self.sampler.world_size  # For `total_batch_size`.
+        self._fetched: collections.deque[Place] = collections.deque()
+        self._skipper: Any = None
+        # These two hold only while the sampler's next pass would start at `_selected`.
+        self._selected = self._reached = self.sampler._cursor.selected()
+        self._counted = True
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __iter__(self) -> Iterator[Any]:
+        from accelerate.state import GradientState
+
+        active, cursor = GradientState().active_dataloader, self.sampler._cursor
+        outer = getattr(active, "_index_sampler", None)
+        if getattr(outer, "batch_sampler", None) is self:
+            # `skip_first_batches` counts from the epoch's start, even if a loaded state has skipped too.
+            self.begin(active.iteration, 0, counted=False)
+            self._skipper = active
+            yield from self.source
+            self._select(self._reached.epoch + 1, 0)
+        else:
+            fetched = self._fetched
+            for batch in self.source:
+                fetched.append(cursor.saved()[0])
+                yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
+    def begin(self, epoch: int, position: int, *, counted: bool = True) -> None:
+        self._select(epoch, position)
+        self.sampler.set_epoch(epoch)  # Or else a fetch ahead could move the sampler to the next epoch.
+        self._reached, self._counted = self._selected, counted
+        self._fetched, self._skipper = collections.deque(), None
+
+    def hand_out(self) -> None:
+        self._reached = self._fetched.popleft()
+
+    def finish(self) -> None:
+        self._reached = self._reached._replace(position=self.sampler._cursor.length)
+        if self.sampler._cursor.selected() == self._selected:
+            self._select(self._reached.epoch + 1, 0)
+
+    def progress(self) -> tuple[Place, bool]:
+        """Return the place that training has reached, and whether its position is known."""
+        cursor = self.sampler._cursor
+        if (selected := cursor.selected()) != self._selected:
+            return selected, True
+        if self._skipper is not None and self._skipper.end_of_dataloader:
+            return self._reached._replace(position=cursor.length), True
+        return self._reached, self._counted
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        counted = checks.flag("state['counted']", state.get("counted", True))
+        self.sampler.load_state_dict(state)
+        self.begin(state["epoch"], state["position"], counted=counted)
+        if state["finished"]:
+            # Unlike a seek, this keeps the bookmark: a loop that asks for the saved epoch finds it done.
+            self.sampler.set_epoch(state["epoch"] + 1)
+
+    def _select(self, epoch: int, position: int) -> None:
+        self.sampler._cursor.seek(epoch, position)
+        self._selected = self.sampler._cursor.selected()
+
+
+class _Prepared(_Shard):  # type: ignore[misc]
+    """What `_loader_class` adds to Accelerate's `DataLoaderShard`."""
+
+    _is_accelerate_prepared = True
+
+    def __init__(self, accelerator: Any, loader: DataLoader[Any], feed: _Feed) -> None:
+        names = inspect.signature(DataLoader).parameters.keys() - _SAMPLING_OPTIONS
+        options = {name: getattr(loader, name) for name in names}
+        if loader.batch_sampler is None:
+            options.update(sampler=feed, batch_size=None)
+        else:
+            options.update(batch_sampler=feed)
+        # Holding the accelerator would be a cycle, which keeps persistent workers alive.
+        self._feed, self._registered = feed, accelerator._custom_objects
+        super().__init__(
+            loader.dataset,
+            device=accelerator.device if accelerator.device_placement else None,
+            rng_types=[kind for kind in accelerator.rng_types if kind != "generator"],
+            _non_blocking=accelerator.non_blocking,
+            _drop_last=True,  # Nothing is padded, so `gather_for_metrics` must trim nothing.
+            **options,
+        )
+        self.use_stateful_dataloader = True  # `save_state` and `load_state` look for this.
+
+    @property
+    def iteration(self) -> int:
+        """Accelerate's count of epochs. The sampler keeps it, so that the two cannot disagree."""
+        return int(self._feed.sampler.epoch)
+
+    @iteration.setter
+    def iteration(self, _: int) -> None:
+        pass
+
+    def set_epoch(self, epoch: int) -> None:
+        self._feed.set_epoch(epoch)
+        super().set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        feed = self._feed
+        if any(each is feed.sampler or each is feed.source for each in self._registered):
+            raise ValueError(
+                "the sampler must not be registered for checkpointing: it runs ahead of training, so a "
+                "resumed run would miss batches. save_state keeps the prepared loader's place by itself"
+            )
+        if feed._skipper is None and not feed.progress()[1]:
+            raise ValueError(
+                "the loaded state was saved during a pass of skip_first_batches, which does not say how far "
+                "it has got; resume through skip_first_batches again"
+            )
+        feed.begin(*feed.sampler._cursor.selected()[1:])
+        for batch in super().__iter__():
+            feed.hand_out()
+            if self.end_of_dataloader:
+                feed.finish()
+            yield batch
+        if not self.end_of_dataloader:  # The pass was empty.
+            feed.finish()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the sampler's state as it was at the last batch that training took."""
+        sampler, (place, counted) = self._feed.sampler, self._feed.progress()
+        reached = states.write({}, place, sampler._cursor.length, steered=True)
+        return {**sampler.state_dict(), **reached, "counted": counted}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        states.check_origin(state, self._feed.sampler._kind)
+        self._feed.load(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank_loader, (), self.__dict__
+
+
+@functools.cache
+def _loader_class() -> Any:
+    from accelerate.data_loader import DataLoaderShard
+
+    return type("PreparedLoader", (_Prepared, DataLoaderShard), {})
+
+
+def _blank_loader() -> Any:
+    return object.__new__(_loader_class())
+
+
+def _find_sampler(source: Any) -> BaseSampler:
+    inner = getattr(source, "sampler", source)
+    if isinstance(source, BatchSampler) and isinstance(inner, SteppedSampler | Batched):
+        raise ValueError(f"a {type(inner).__name__} yields batches; give it to DataLoader as batch_sampler=")
+    if not isinstance(inner, BaseSampler):
+        raise TypeError(
+            f"loader's sampler or batch_sampler must be one of gpusampler's; found {type(inner).__name__}. "
+            "Give other loaders to accelerator.prepare"
+        )
+    return inner
+
+
+def _check_ranks(accelerator: Any, sampler: BaseSampler) -> None:
+    if sampler._ranks.group is not None:
+        return
+    layout = getattr(accelerator, "parallelism_config", None)
+    peers = layout.tp_size * layout.cp_size if layout else 1  # These see the same data.
+    rank, world_size = accelerator.process_index // peers, accelerator.num_processes // peers
+    if (sampler.rank, sampler.world_size) != (rank, world_size):
+        raise ValueError(
+            f"the sampler is rank {sampler.rank} of {sampler.world_size}, but this process is data-parallel "
+            f"rank {rank} of {world_size}; build the sampler after the Accelerator, without rank and "
+            "world_size, or give it the data-parallel group as group="
+        )
+
+
+def _check_batches(accelerator: Any, sampler: BaseSampler) -> None:
+    for option in ("split_batches", "dispatch_batches"):
+        if getattr(accelerator, option):
+            raise ValueError(f"{option} must be off: each rank's sampler draws that rank's own batches")
+    # `Trainer` accumulates by itself and leaves this at 1, so 1 proves nothing.
+    accumulation = accelerator.gradient_accumulation_steps
+    if isinstance(sampler, SteppedSampler) and accumulation not in (1, sampler._accumulation):
+        raise ValueError(
+            f"the sampler's grad_accum_steps must be the accelerator's gradient_accumulation_steps "
+            f"({accumulation}), or its steps are not the optimizer's; found {sampler._accumulation}"
+        )
+    if isinstance(sampler, IndexSampler) and accelerator.even_batches:
+        most, fewest = sampler._count(0, 0), sampler._count(0, sampler.world_size - 1)
+        if most != fewest:
+            raise ValueError(
+                f"the sampler gives some ranks {most} indices and others {fewest}, so a collective could "
+                "hang; keep ddp_drop_last_distributed_round=True, or set even_batches=False in the "
+                "accelerator's DataLoaderConfiguration"
+            )
