@@ -48,7 +48,8 @@ def test_the_wheel_runs_the_example_and_info(tmp_path, backend_name):
     script = """
 import runpy, sys, gpusampler
 from gpusampler.backends import sources
-print(sources.kernel_folder(), len(sources.inlined("cuda.cu")) > 0, gpusampler.DistributedRandomSampler(3).backend)
+backend = gpusampler.DistributedRandomSampler(3).backend
+print(sources.kernel_folder(), "__global__" in sources.inlined("cuda.cu"), backend)
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
     example = [ROOT / "examples" / "curriculum_lm.py", "--steps", "3", "--sentences", "500"]
