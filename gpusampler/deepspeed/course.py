@@ -68,12 +68,6 @@ class Course(ScheduledSampler):
         self._asked: list[Change] = []
         self._counts: list[Change] = []
         self._count(self._timeline.changes)
-        if len(self._counts) > MAX_LEG:
-            paths = " or ".join(metric.section.path for metric in metrics if metric.by)
-            raise ValueError(
-                f"the schedules must change the pool at most {MAX_LEG:,} times; found {len(self._counts):,} "
-                f"changes, so raise schedule_config.difficulty_step in {paths}"
-            )
         pace = self._pace()
         if len(self._counts) == 1:  # One cluster for good: whole shuffles of it, which no epoch's end cuts.
             pace = pace._replace(steps_per_epoch=MAX_POSITION // self._step_size)
@@ -142,6 +136,12 @@ class Course(ScheduledSampler):
                 raise self._empty(step, row)
             if not counts or these != counts[-1][1]:
                 counts.append((step, these))
+            if len(counts) > MAX_LEG and not self._timeline.feedback:
+                paths = " or ".join(index.path for index in self.indexes.values())
+                raise ValueError(
+                    f"the schedules must change the pool at most {MAX_LEG:,} times; they pass that at step "
+                    f"{step + 1:,}, so raise schedule_config.difficulty_step in {paths}"
+                )
         self._asked, self._counts = changes, counts
 
     @contextlib.contextmanager

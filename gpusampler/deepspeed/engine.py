@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,12 +33,12 @@ def initialize(*args: Any, device: Device = None, **kwargs: Any) -> Any:
     with _swapped(module, "DeepSpeedDataLoader", loader):
         results = deepspeed.initialize(*args, **kwargs)
     engine = results[0]
-    original, owner = type(engine).deepspeed_io, weakref.ref(engine)  # so that `del engine` still frees it
+    original = engine.deepspeed_io
 
     @functools.wraps(original)
     def deepspeed_io(*args: Any, **kwargs: Any) -> Any:
         with _swapped(module, "DeepSpeedDataLoader", loader):
-            return original(owner(), *args, **kwargs)
+            return original(*args, **kwargs)
 
     engine.deepspeed_io = deepspeed_io
     return results

@@ -24,7 +24,7 @@ class MetricIndex:
     """The values' file is opened only when a value is needed, which a percentile never does."""
 
     def __init__(self, metric: MetricConfig, n: int) -> None:
-        self.name = metric.name
+        self.name, self.path = metric.name, metric.section.path
         self._metric = metric
         file = _open(metric, _SAMPLES)
         self.ids, self._sizes = file.values, file.sizes

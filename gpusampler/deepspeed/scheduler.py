@@ -12,7 +12,9 @@ from typing import Any
 from gpusampler import checks
 from gpusampler.checks import Number
 from gpusampler.deepspeed.config import MetricConfig, Section, read_schedule
-from gpusampler.schedules import MAX_CHANGES, MAX_STEP, Discrete
+from gpusampler.schedules import MAX_STEP, Discrete
+
+_MAX_CHANGES = 250_000  # which take a few seconds to find
 
 
 class CurriculumScheduler:
@@ -131,9 +133,9 @@ def _rises(state: Mapping[str, Any], path: str) -> Iterator[int]:
     least, config = state["min_difficulty"], state["schedule_config"]
     span, total = state["max_difficulty"] - least, config["total_curriculum_step"]
     unit = max(config["difficulty_step"], 1)
-    if (changes := min(span / unit, total)) > MAX_CHANGES:
+    if (changes := min(span / unit, total)) > _MAX_CHANGES:
         raise ValueError(
-            f"{path}.schedule_config.difficulty_step must leave at most {MAX_CHANGES:,} changes of "
+            f"{path}.schedule_config.difficulty_step must leave at most {_MAX_CHANGES:,} changes of "
             f"difficulty; found {config['difficulty_step']}, which gives {math.ceil(changes):,}"
         )
     step = 1

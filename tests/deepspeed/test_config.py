@@ -126,14 +126,10 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 def test_too_many_changes_are_refused(tmp_path):
-    with pytest.raises(
-        ValueError, match=rf"{METRICS}.m.schedule_config.difficulty_step .* 1,000,000 changes"
-    ):
+    with pytest.raises(ValueError, match=rf"{METRICS}.m.schedule_config.difficulty_step .* 250,000 changes"):
         build(section({"m": truncation() | ramp(1, 10**9, 10**9)}), 8, 2)
     n = 65_001
-    with pytest.raises(
-        ValueError, match=rf"at most 65,000 times; found 65,001.*difficulty_step in {METRICS}.m"
-    ):
+    with pytest.raises(ValueError, match=rf"at most 65,000 times; .*difficulty_step in {METRICS}.m"):
         build(section({"m": files(tmp_path, "m", np.arange(n)) | ramp(0, n - 1, 2 * n)}), n, 2)
 
 

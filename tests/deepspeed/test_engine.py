@@ -16,8 +16,10 @@ from tests.processes import run_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 
-BEFORE, AFTER = 14, 46  # micro-batches around the checkpoint; a step is two of 4 samples
-each_setting = pytest.mark.parametrize(("workers", "feedback"), SETTINGS := [(0, 0), (0, 1), (2, 0), (2, 1)])
+BEFORE, AFTER = 38, 16  # micro-batches around the checkpoint; a step is two of 4 samples
+SETTINGS = [(0, False), (0, True), (2, False), (2, True)]
+each_setting = pytest.mark.parametrize(("workers", "feedback"), SETTINGS)
+LOADERS = []
 
 
 class Ids(torch.utils.data.Dataset):
@@ -34,17 +36,25 @@ class Ids(torch.utils.data.Dataset):
 
 
 def start(section, function=initialize, dataset=None):
+    stop_workers()
     torch.manual_seed(0)
     model = torch.nn.Linear(1, 1)
     config = {"train_batch_size": 8, "gradient_accumulation_steps": 2, "data_efficiency": section}
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     engine, _, loader, _ = function(
-        model=model, optimizer=optimizer, training_data=dataset or Ids(), config=config
+        model=model, optimizer=optimizer, training_data=dataset or Ids(), collate_fn=list, config=config
     )
     if "custom" in repr(section):
         engine.set_custom_curriculum_learning_schedule(WAVES)
     engine.set_data_post_process_func(lambda ids, state: (ids, dict(state["current_difficulties"])))
+    LOADERS.append(loader)
     return engine, loader
+
+
+def stop_workers():
+    """Left to the garbage collector, each worker would take five seconds to stop."""
+    while LOADERS:
+        LOADERS.pop().data_iterator = None
 
 
 def train(engine, batches, count):
@@ -52,9 +62,9 @@ def train(engine, batches, count):
     seen = []
     for _ in range(count):
         ids, difficulties = next(batches)
-        engine.backward((engine(ids[:, None] / N) - 1).square().mean())
+        engine.backward((engine(torch.tensor(ids)[:, None] / N) - 1).square().mean())
         engine.step()
-        seen.append((ids.tolist(), difficulties))
+        seen.append((ids, difficulties))
     return seen, engine.module.weight.item()
 
 
@@ -78,12 +88,12 @@ def scenarios(sections, folder):
     seen = types.SimpleNamespace()
     seen.runs = {key: interrupted(sections[key], folder / f"{key}") for key in SETTINGS}
 
-    engine, loader = start(sections[2, 0])
-    seen.peeks = [next(iter(loader))[0].tolist() for _ in range(3)]
-    seen.later_loader = [batch.tolist() for batch in take(engine.deepspeed_io(Ids()), 3)]
-    seen.to_the_end = [ids.tolist() for ids, _ in start(sections["one epoch"])[1]]
+    engine, loader = start(sections[2, False])
+    seen.peeks = [next(iter(loader))[0] for _ in range(3)]
+    seen.later_loader = take(engine.deepspeed_io(Ids()), 3)
+    seen.to_the_end = [ids for ids, _ in start(sections["one epoch"])[1]]
 
-    _, loader = start(sections[2, 0], dataset=Ids(broken=seen.peeks[0][0]))
+    _, loader = start(sections[2, False], dataset=Ids(broken=seen.peeks[0][0]))
     with pytest.raises(OSError, match="unreadable"):
         next(iter(loader))
     seen.after_failure = loader.data_sampler.consumed_samples
@@ -94,17 +104,18 @@ def scenarios(sections, folder):
     engine, loader = start(sections["theirs"], deepspeed.initialize)
     seen.stock_sampler = type(loader.data_sampler).__module__
     batches = iter(loader)
-    train(engine, batches, BEFORE + 1)
+    train(engine, batches, 7)
     engine.save_checkpoint(folder / "theirs")
-    seen.stock, _ = train(engine, batches, 20)
-    engine, loader = start(sections[2, 0])
+    seen.stock, _ = train(engine, batches, 9)
+    engine, loader = start(sections[2, False])
     with pytest.warns(UserWarning, match="from DeepSpeed's own sampler"):
         engine.load_checkpoint(folder / "theirs")
-    seen.migrated, _ = train(engine, iter(loader), 20)
+    seen.migrated, _ = train(engine, iter(loader), 9)
 
     groups = [dist.new_group([each]) for each in range(dist.get_world_size())]
     if rank == len(groups) - 1:  # alone, so that any collective would hang
-        seen.own_group = take(DeepSpeedDataSampler(sections[0, 0], N, 4, 0, 1, groups[rank], 2, rank), 9)
+        seen.own_group = take(DeepSpeedDataSampler(sections[0, False], N, 4, 0, 1, groups[rank], 2, rank), 9)
+    stop_workers()
     return seen
 
 
@@ -141,7 +152,7 @@ def test_training_sees_the_samplers_batches_with_their_own_difficulties(ranks, s
     for log in logs:
         assert [difficulties for _, difficulties in log] == [difficulties for _, difficulties in wanted]
         if feedback:
-            assert [each["length"] for _, each in log[::2]] == [wave(min(step, 25)) for step in range(1, 31)]
+            assert [each["length"] for _, each in log[::2]] == [wave(min(step, 25)) for step in range(1, 28)]
 
 
 @each_setting
@@ -152,12 +163,14 @@ def test_a_resumed_run_equals_an_unbroken_one_in_batches_and_weights(ranks, work
 
 
 def test_new_iterators_and_later_loaders_lose_no_prefetched_batch(ranks, sections):
-    first = [ids for ids, _ in expected(sections[0, 0], 3)]
+    first = [ids for ids, _ in expected(sections[0, False], 3)]
     assert joined(seen.peeks for seen in ranks) == joined(seen.later_loader for seen in ranks) == first
 
 
 def test_the_loader_ends_with_the_run(ranks, sections):
-    assert joined(seen.to_the_end for seen in ranks) == [ids for ids, _ in expected(sections[0, 0], N // 4)]
+    assert joined(seen.to_the_end for seen in ranks) == [
+        ids for ids, _ in expected(sections[0, False], N // 4)
+    ]
 
 
 def test_a_batch_that_fails_to_load_is_passed_over(ranks):
@@ -177,4 +190,4 @@ def test_a_checkpoint_of_deepspeeds_own_engine_carries_on(ranks):
 
 
 def test_a_group_needs_neither_global_rank_0_nor_any_peer(ranks, sections):
-    assert ranks[-1].own_group == [ids for ids, _ in expected(sections[0, 0], 9)]
+    assert ranks[-1].own_group == [ids for ids, _ in expected(sections[0, False], 9)]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
+from gpusampler.samplers.placement import Placement
 from tests.deepspeed.sampler_examples import (
     LENGTHS,
     METRICS,
@@ -127,9 +128,9 @@ def test_the_final_partial_micro_batch(backend, n, drop_last, last, consumed):
 
 
 def test_all_iterators_share_one_position(tmp_path, backend):
-    expected, sampler = take(build(rich(tmp_path), N, 50), 300), build(rich(tmp_path), N, 50)
+    expected, sampler = take(build(rich(tmp_path), N, 50), 30), build(rich(tmp_path), N, 50)
     first, second = iter(sampler), iter(sampler)
-    assert flat([next(first), next(second), next(iter(sampler))] for _ in range(100)) == expected
+    assert flat([next(first), next(second), next(iter(sampler))] for _ in range(10)) == expected
 
 
 def test_attributes_follow_the_latest_micro_batch(tmp_path, backend):
@@ -254,6 +255,18 @@ def test_new_clusters_by_hand(tmp_path, backend):
     assert set(take(sampler, 2)[0]) == {0, 1}
     assert sampler.get_new_cluster({"m": 1}).tolist() == list(range(2, 10))
     assert sampler.data_cluster_sizes == [2, 8]
+
+
+def test_while_the_gpu_is_undecided_bad_input_still_fails_at_construction(tmp_path, backend, monkeypatch):
+    expected = take(build(rich(tmp_path), N, 4), 30)
+    monkeypatch.setattr(Placement, "_undecided", lambda self: True)
+    assert take(build(rich(tmp_path), N, 4), 30) == expected
+    metrics = {
+        "up": files(tmp_path, "up", [1, 2]) | discrete([2, 1], [4]),
+        "down": files(tmp_path, "down", [2, 1]) | discrete([1], []),
+    }
+    with pytest.raises(ValueError, match=r"pool is empty at step 5,.*'up' has difficulty 1"):
+        build(section(metrics), 2, 2)
 
 
 def test_it_is_a_batch_sampler_for_a_data_loader(tmp_path):

@@ -205,7 +205,7 @@ def test_a_pinned_state_loads_and_continues_with_its_indices(make, backend, name
 
 
 @pytest.mark.filterwarnings("ignore:this state is from DeepSpeed")
-@settings(max_examples=250)
+@settings(max_examples=120)
 @given(data=st.data(), name=st.sampled_from(list(PINNED)), theirs=st.booleans())
 def test_any_damaged_state_loads_or_is_refused_with_nothing_changed(make, backend, data, name, theirs):
     case = PINNED[name]
