@@ -20,6 +20,7 @@ from gpusampler.previews.run import Run
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
 _LONGEST_NAME = 36
+_SMOOTH = 50_000  # with fewer samples, single percentiles show mostly noise
 _STYLE: Any = {
     "text.parse_math": False,  # a metric's name may hold dollar signs
     "svg.fonttype": "none",
@@ -75,7 +76,7 @@ def _figure(run: Run) -> Any:
         run.curves, itertools.cycle(_COLOURS), above.subplots(rows, 2, squeeze=False)
     ):
         _by_step(difficulty, run, curve.steps, curve.difficulties, colour)
-        difficulty.set(title=f"{_name(curve)}: difficulty", ylabel=curve.by)
+        difficulty.set(title=f"{_name(curve)}: schedule", ylabel=curve.by)
         if curve.profile is None or curve.profile.only_order:
             why = "no values in its files" if curve.profile else "filters no samples"
             histogram.set_title(f"{_name(curve)}: {why}")
@@ -120,10 +121,11 @@ def _histogram(axes: Any, curve: Curve, profile: Profile, n: int, colour: str) -
 
 
 def _exposure(views: Any, never: Any, profile: Profile, n: int, colour: str) -> Any:
-    edges = [0, *(100 * band.stop / n for band in profile.bands)]
+    bands = profile.bands if n >= _SMOOTH else profile.coarse(20)
+    edges = [0, *(100 * band.stop / n for band in bands)]
     style = {"baseline": None, "color": colour, "linewidth": 1.5}
-    never.stairs([100 * band.never / band.size for band in profile.bands], edges, **style)
-    return views.stairs([band.views / band.size for band in profile.bands], edges, **style)
+    never.stairs([100 * band.never / band.size for band in bands], edges, **style)
+    return views.stairs([band.views / band.size for band in bands], edges, **style)
 
 
 def _label_exposure(views: Any, never: Any, run: Run) -> None:
@@ -132,6 +134,7 @@ def _label_exposure(views: Any, never: Any, run: Run) -> None:
     views.set(title="Views of a sample", ylabel="views (dashed: the mean)")
     if views.get_ylim()[1] > 20 * max(1, mean):  # a tall spike would flatten the rest
         views.set_yscale("symlog", linthresh=1)
+        views.yaxis.get_major_locator().set_params(subs=[1, 3] if views.dataLim.ymax < 1000 else [1])
         _count_ticks(views.yaxis)
         views.set_ylim(top=1.5 * views.dataLim.ymax)
     views.set_ylim(bottom=0)

@@ -125,7 +125,7 @@ def test_names_stay_text_in_a_plot_whatever_the_settings(tmp_path):
         assert matplotlib.rcParams["text.usetex"]
     texts = [each.text for each in ElementTree.parse(tmp_path / "plot.SVG").findall(".//{*}text")]
     for name in ("$x^$ <b>&", "_cost in $ or $", r"'two\nlines'"):
-        assert {name, f"{name}: histogram", f"{name}: difficulty"} <= set(texts)
+        assert {name, f"{name}: histogram", f"{name}: schedule"} <= set(texts)
     assert not [text for text in texts if "mathdefault" in text]
     assert [path.name for path in tmp_path.iterdir()] == ["plot.SVG"]
 
