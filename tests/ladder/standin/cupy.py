@@ -82,7 +82,7 @@ def module(machine, path):
 
     cupy = types.ModuleType("cupy")
     cupy.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
-    cupy.RawModule = RawModule
+    cupy.RawModule, cupy.ndarray = RawModule, Array
     cupy.cuda = types.SimpleNamespace(Device=machine.on_device)
     cupy.asarray = lambda values: Array(torch.from_numpy(values).cuda())
     cupy.random = types.SimpleNamespace(permutation=lambda n: Array(torch.randperm(n, device="cuda")))

@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch.utils import dlpack
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
@@ -196,13 +197,15 @@ def _factory(name, make, *args, device=None, pin_memory=False, **kwargs):
     return _marked(made)
 
 
+def _from_dlpack(real, array):
+    return array.tensor if hasattr(array, "tensor") else real(array)
+
+
 def install(monkeypatch, machine):
     monkeypatch.setattr(DeviceTensor, "machine", machine)
     for name in _FACTORIES:
         monkeypatch.setattr(torch, name, functools.partial(_factory, name, getattr(torch, name)))
     monkeypatch.setattr(torch.Tensor, "to", _to)
     monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor.to("cuda"))
-    from_dlpack = torch.from_dlpack
-    monkeypatch.setattr(
-        torch, "from_dlpack", lambda array: array.tensor if hasattr(array, "tensor") else from_dlpack(array)
-    )
+    for owner in (torch, dlpack):
+        monkeypatch.setattr(owner, "from_dlpack", functools.partial(_from_dlpack, owner.from_dlpack))
