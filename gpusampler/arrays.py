@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -72,21 +72,34 @@ def _from_host(name: str, value: Any) -> Tensor:
         raise ValueError(f"{name} must be an array with one number a sample: {error}") from None
     if array.ndim == 0:
         raise TypeError(f"{name} must be an array, a list or a path; found {type(value).__name__}")
-    if array.dtype.kind in "fO" and isinstance(value, list | tuple) and value:  # noqa: SIM102
-        if all(isinstance(each, int) for each in value):  # NumPy rounds ints that share no signed type
-            if min(value) < 0 or max(value) >= 2**64:
-                raise ValueError(f"{name} must fit int64 or uint64; found {min(value)} to {max(value)}")
-            array = np.array(value, np.uint64)
+    if array.dtype.kind in "fO" and isinstance(value, list | tuple):
+        array = _without_rounding(name, value, array)
     if array.dtype.kind not in "buif" or array.dtype.itemsize > 8:
         raise TypeError(f"{name} must hold ints, or floats of 16 to 64 bits; found {_stranger(array)}")
     # By size, since torch knows only one of NumPy's two names for a 64-bit int.
     plain = np.dtype(f"{array.dtype.kind}{array.dtype.itemsize}")
     array = np.require(array, plain, ["C", "A"]).view(plain)
-    if array.strides[0] < 0:
+    if min(array.strides) < 0:
         array = array.copy()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
+
+
+def _without_rounding(name: str, values: Sequence[Any], array: Any) -> Any:
+    """NumPy silently makes floats of a list whose ints share no signed type, or stand among floats."""
+    if values and all(isinstance(each, int) for each in values):
+        if min(values) < 0 or max(values) >= 2**64:
+            raise ValueError(f"{name} must fit int64 or uint64; found {min(values)} to {max(values)}")
+        return np.array(values, np.uint64)
+    if array.dtype == np.float64 and array.ndim == 1:
+        for index in np.flatnonzero(np.abs(array) >= 2**53).tolist():
+            if isinstance(values[index], int | np.integer) and int(values[index]) != int(array[index]):
+                raise ValueError(
+                    f"{name} mixes floats with {values[index]} at index {index}, which no float holds "
+                    "exactly; pass only ints, or only floats"
+                )
+    return array
 
 
 def _refuse_missing(name: str, value: Any) -> None:

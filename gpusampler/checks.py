@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,10 @@ def number(name: str, value: Any, *, finite: bool = True) -> Number:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be an int or a float; found {_show(found)}")
     if isinstance(value, numbers.Integral):
+        if abs(int(value)) > sys.float_info.max:
+            raise ValueError(
+                f"{name} must be within the range of a float64; found {int(value).bit_length()} bits"
+            )
         return int(value)
     result = float(value)
     if math.isnan(result) or (finite and math.isinf(result)):

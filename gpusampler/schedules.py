@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeGuard
 
 from gpusampler import checks
 from gpusampler.checks import Number
@@ -37,6 +37,15 @@ class Schedule(ABC):
     @abstractmethod
     def _identity(self) -> str:
         """Return the short text that stands for this schedule in a saved state."""
+
+
+def is_fixed(schedule: object) -> TypeGuard[Schedule]:
+    """Return whether a schedule's table of changes is what calling it gives.
+
+    A subclass that overrides `__call__` alone is just another callable, and so a feedback schedule.
+    """
+    caller = next((kind for kind in type(schedule).__mro__ if "__call__" in vars(kind)), object)
+    return isinstance(schedule, Schedule) and "_changes" in vars(caller)
 
 
 class Root(Schedule):
@@ -134,6 +143,8 @@ class Discrete(Schedule):
             if later <= earlier:
                 raise ValueError(f"until must rise; found until[{i}] = {later} after {earlier}")
         kept = [i for i, value in enumerate(values) if i == 0 or value != values[i - 1]]
+        if len(kept) > MAX_CHANGES:
+            raise ValueError(f"difficulties must change at most {MAX_CHANGES:,} times; found {len(kept):,}")
         self._values = [values[i] for i in kept]
         self._starts = [ends[i - 1] if i else 0 for i in kept]
 

@@ -157,11 +157,14 @@ struct DrawTree {
         break;
       }
       level += tree.padded_size(tree.height - depth);
+      // Only a draw that races an update on another stream can pass the level's last node.
+      const u64 last = (tree.n - 1) >> (FAN_BITS * (tree.height - depth - 1));
       EACH_LANE Children::fetch(level + FAN * node[lane]);
       EACH_LANE {
         Children below;
         below.read(level + FAN * node[lane]);
-        node[lane] = FAN * node[lane] + below.pick(depth % 2 ? words.high(lane) : words.low(lane));
+        const u64 child = below.pick(depth % 2 ? words.high(lane) : words.low(lane));
+        node[lane] = smaller(FAN * node[lane] + child, last);
       }
     }
     EACH_LANE out[first + lane] = (i64)node[lane];

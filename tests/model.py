@@ -177,7 +177,17 @@ def mixture(sources, weights_by_step, step_size, period, seed):
     for step, steps, stage_step in pieces(weights_by_step, period):
         shares = [Fraction(weight) for weight in weights_by_step[step]]
         quotas = clusters.quotas(shares, steps * step_size, stage_step * step_size, step // period)
-        stream += clusters.advance(step * step_size, quotas)
+        wanted = max(
+            math.ceil(Fraction(16 * q, len(ids))) for q, ids in zip(quotas, sources, strict=True) if q
+        )
+        blocks = max(1, min(wanted, sum(quotas) // (16 * max(step_size, len(sources), 256))))
+        key = words(seed, QUOTA, 1, len(stream))[0]
+        offsets = [(key + c * 0x9E3779B1) % blocks for c in range(len(sources))]
+        taken = [
+            [(j * q + u) // blocks for q, u in zip(quotas, offsets, strict=True)] for j in range(blocks + 1)
+        ]
+        for before, after in itertools.pairwise(taken):
+            stream += clusters.advance(len(stream), [b - a for a, b in zip(before, after, strict=True)])
     return stream
 
 

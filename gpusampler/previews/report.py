@@ -17,7 +17,7 @@ from gpusampler.previews.profiles import Curve, Profile, changes_in, on_host, st
 from gpusampler.previews.run import Run
 from gpusampler.samplers.curriculum import CurriculumSampler, Metric, _named
 from gpusampler.samplers.ranks import Ranks
-from gpusampler.schedules import Schedule
+from gpusampler.schedules import Schedule, is_fixed
 from gpusampler.streams.base import MAX_POSITION
 from gpusampler.streams.curriculum import CurriculumStream
 
@@ -117,7 +117,7 @@ def preview(
 
 
 def _fixed(name: str, metric: Metric) -> Schedule:
-    if not isinstance(metric._schedule, Schedule):
+    if not is_fixed(metric._schedule):
         raise ValueError(
             f"metric {name!r} must have a Linear, Root or Discrete schedule; found a feedback schedule, "
             "which only training can tell. If it depends on the step alone, use Discrete.from_function"

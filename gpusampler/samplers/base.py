@@ -101,7 +101,7 @@ class BaseSampler(ABC):
         """Check and take over whatever else the state holds."""
 
     def check_ranks_agree(self) -> None:
-        """Raise `ValueError` on all ranks if they differ in seed, data or configuration.
+        """Raise `ValueError` on all ranks if they differ in seed, place, data or configuration.
 
         This is a collective: every process of the sampler's group, or else of the job, must call it.
         """
@@ -124,7 +124,7 @@ class BaseSampler(ABC):
 
     def _agreement(self) -> dict[str, Any]:
         """Return what all ranks must have in common."""
-        own = {"sampler": self._kind, "world_size": self.world_size, "seed": self.seed, "epoch": self.epoch}
+        own = {"sampler": self._kind, "world_size": self.world_size, **self._cursor.selected()._asdict()}
         return {**own, **self._config()}
 
     def _iterate(self, plan: Plan) -> Iterator[Any]:
@@ -138,4 +138,5 @@ class BaseSampler(ABC):
         self._cursor.begin(current)
         for items in blocks:
             yield current.hand_out(items)
+            self._cursor.warn_if_overtaken(current)
         current.exhausted = True

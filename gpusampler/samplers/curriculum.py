@@ -18,7 +18,7 @@ from gpusampler.samplers.placement import Device, Placement
 from gpusampler.samplers.ranks import Ranks
 from gpusampler.samplers.stepped import ScheduledSampler
 from gpusampler.samplers.timeline import Row, Timeline
-from gpusampler.schedules import Schedule, abridged
+from gpusampler.schedules import abridged, is_fixed
 from gpusampler.streams.columns import Column, Source
 from gpusampler.streams.criteria import ByPercentile, ByValue
 from gpusampler.streams.curriculum import CurriculumStream, WeightedCurriculumStream
@@ -52,15 +52,22 @@ class Metric:
 
 @dataclass
 class _Recipe:
-    """The columns are the metrics, and then the weights if there are any."""
+    """The columns are the metrics, and then the weights if there are any.
+
+    With feedback there are no `changes` yet, but `ahead` has those of each metric that is fixed.
+    """
 
     kinds: list[str]
     pace: Pace
     changes: list[Change]
+    ahead: list[list[tuple[int, Number]]]
     bytes_a_sample: int
 
     def _pools(self, backend: Backend, columns: list[Column]) -> Pools:
         criteria = [_CRITERIA[kind](column) for kind, column in zip(self.kinds, columns, strict=False)]
+        for criterion, changes in zip(criteria, self.ahead, strict=False):
+            for step, difficulty in changes:
+                criterion.level(difficulty, step)
         return Pools(backend, columns[0].n, criteria)
 
     def check(self, backend: Backend, columns: list[Column]) -> None:
@@ -140,7 +147,8 @@ class CurriculumSampler(ScheduledSampler):
         schedules = [metric._schedule for metric in named.values()]
         self._timeline = Timeline(schedules, len(named), functools.partial(difficulty_row, self._names))
         kinds, pace = [metric._by for metric in named.values()], self._pace(unseen_first=self._unseen_first)
-        recipe = _Recipe(kinds, pace, self._timeline.changes, 7 if weights is None else 15)
+        ahead = [_ahead(*each) for each in named.items()] if self._timeline.feedback else []
+        recipe = _Recipe(kinds, pace, self._timeline.changes, ahead, 7 if weights is None else 15)
         self._placement = Placement(device, sources, recipe)
 
     def difficulties(self, step: int) -> dict[str, Number]:
@@ -189,8 +197,13 @@ def _named(metrics: Any) -> dict[str, Metric]:
     return dict(metrics)
 
 
+def _ahead(name: str, metric: Metric) -> list[tuple[int, Number]]:
+    changes = metric._schedule._changes() if is_fixed(metric._schedule) else []
+    return [(step, difficulty_row([name], step, [value])[0]) for step, value in changes]
+
+
 def _describe(name: str, metric: Metric) -> str:
-    schedule = metric._schedule._identity() if isinstance(metric._schedule, Schedule) else "feedback"
+    schedule = metric._schedule._identity() if is_fixed(metric._schedule) else "feedback"
     # A float threshold is rounded to the values' dtype, so the same values can give other pools.
     rounds = metric._by == "value" and metric._values.is_floating_point()
     by = f"{str(metric._values.dtype).removeprefix('torch.')} value" if rounds else metric._by

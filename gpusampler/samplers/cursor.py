@@ -32,6 +32,8 @@ class Pass:
         self.exhausted = False
         self.closed = False
         """Its end has been acted on."""
+        self.overtaken = False
+        """A load or a seek came while it was under way."""
         self._length, self._stride, self._rounds = length, stride, rounds
         self._block: tuple[int, Iterator[Any]] = 0, iter(())
 
@@ -132,6 +134,16 @@ class Cursor:
                 stacklevel=3,
             )
 
+    @staticmethod
+    def warn_if_overtaken(old: Pass) -> None:
+        if old.overtaken:
+            old.overtaken = False
+            warnings.warn(
+                "this iterator began before a seek or a load_state_dict, which apply only to new ones, and "
+                "the state no longer follows it; leave the loop and iterate again",
+                stacklevel=3,
+            )
+
     def _choose(self, what: str, seed: int, epoch: int) -> None:
         self._settle()
         self._seed, self._epoch, self._steered, self._suspended = seed, epoch, True, False
@@ -141,6 +153,8 @@ class Cursor:
             self._current = None
 
     def _mark(self, place: Place) -> None:
+        if self._current and self._current.place.position < self.length:
+            self._current.overtaken = True
         self._seed, self._epoch, _ = self._bookmark = place
         self._suspended, self._current, self._displaced, self._finished = False, None, [], None
         self._passes = 0

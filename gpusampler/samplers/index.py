@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler, Sampler
 
@@ -209,24 +208,29 @@ class Batched(Sampler[list[int]]):
 
     def seek(self, step: int) -> None:
         """Go to a step: one batch on every rank, counted from 0 across epochs."""
-        sampler = self.sampler
-        steps = _batches(sampler._count(0, 0), self.batch_size, self.drop_last)
+        sampler, steps = self.sampler, self.steps_per_epoch
         if steps == 0:
             raise ValueError(f"an epoch has no step to seek: its {len(sampler)} indices fill no batch")
         epoch, within = divmod(checks.integer("step", step, 0, (sampler._last_epoch + 1) * steps - 1), steps)
         sampler._cursor.seek(epoch, within * self.batch_size * sampler.world_size)
 
-    @property
-    def epoch(self) -> int:
-        return self.sampler.epoch
+    def __getattr__(self, name: str) -> Any:
+        if name in ("epoch", "seed", "rank", "world_size", "device", "backend"):
+            return getattr(self.sampler, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     @property
-    def device(self) -> torch.device:
-        return self.sampler.device
+    def steps_per_epoch(self) -> int:
+        """The batches of the rank that has most."""
+        return _batches(self.sampler._count(0, 0), self.batch_size, self.drop_last)
 
     @property
-    def backend(self) -> str:
-        return self.sampler.backend
+    def step(self) -> int:
+        """The step of the next batch to be handed out. After a load, count on from here."""
+        (_, epoch, position), _ = self.sampler._cursor.saved()
+        if position == self.sampler._cursor.length:
+            return (epoch + 1) * self.steps_per_epoch
+        return epoch * self.steps_per_epoch + position // (self.batch_size * self.sampler.world_size)
 
     def check_ranks_agree(self) -> None:
         self.sampler.check_ranks_agree()
@@ -249,6 +253,8 @@ def weights_source(weights: Any, n: int) -> Source:
 
 
 def _size(n: Any) -> int:
+    if getattr(n, "shape", None) == (1,):
+        raise ValueError(f"n must be an int or a dataset; found {n!r}, which could be either")
     return checks.integer("n", len(n) if is_sized(n) else n, 1, MAX_SAMPLES)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +56,7 @@ class MixtureSampler(ScheduledSampler):
     """Batches that blend sources in set shares, for `DataLoader(batch_sampler=...)`.
 
     Indices address the `ConcatDataset` of the sources. Each epoch meets the shares to within one
-    sample a source, and a source gives every sample once before it reshuffles.
+    sample a source, and over whole epochs no sample gets two views ahead of another in its source.
 
     Args:
         sizes: The number of samples in each source, or the datasets themselves.
@@ -111,11 +111,15 @@ class MixtureSampler(ScheduledSampler):
     def from_labels(cls, labels: Any, weights: Any = None, **options: Any) -> MixtureSampler:
         """Return a mixture whose sources are the classes, in ascending order, by default in equal shares.
 
-        `labels` has a number or a string for each sample, and indices address it. The keywords are
-        the constructor's.
+        `labels` has a number or a string for each sample, and indices address it. `weights` may also be
+        a dict or a pandas Series by class. The keywords are the constructor's.
         """
-        vector = as_vector("labels", _numbered(labels))
-        return cls(_Classes(Source("labels", vector), *mixture.count_classes(vector)), weights, **options)
+        names, numbers = _numbered(labels)
+        vector = as_vector("labels", numbers)
+        classes, sizes = mixture.count_classes(vector)
+        if isinstance(weights, Mapping) or (hasattr(weights, "value_counts") and hasattr(weights, "items")):
+            weights = _by_class(dict(weights.items()), names or classes)
+        return cls(_Classes(Source("labels", vector), classes, sizes), weights, **options)
 
     def _config(self) -> dict[str, Any]:
         return {**super()._config(), **self._description, "data": self._placement.digest}
@@ -131,17 +135,26 @@ def _sizes(sizes: Any) -> list[int]:
     return [checks.integer(f"sizes[{i}]", size, 0) for i, size in enumerate(found)]
 
 
-def _numbered(labels: Any) -> Any:
-    """Replace labels that are strings by their places in sorted order."""
-    if isinstance(labels, str | Mapping) or not isinstance(labels, Iterable) or hasattr(labels, "is_cuda"):
-        return labels
-    first = next(iter(labels), None)
-    if not isinstance(first.as_py() if hasattr(first, "as_py") else first, str):  # type: ignore[union-attr]
-        return labels
+def _numbered(labels: Any) -> tuple[list[str], Any]:
+    """Return the sorted names of labels that are strings, and their places among them; or else the labels."""
+    if isinstance(labels, str | Mapping) or not is_sized(labels) or hasattr(labels, "is_cuda"):
+        return [], labels
+    plain = (each.as_py() if hasattr(each, "as_py") else each for each in labels)
+    if not isinstance(next((each for each in plain if each is not None and each == each), None), str):
+        return [], labels
     try:
-        return np.unique(np.asarray(labels, object), return_inverse=True)[1]
+        names, places = np.unique(np.asarray(labels, object), return_inverse=True)
     except TypeError:
         raise TypeError("labels must be all strings or all numbers, with none missing") from None
+    return names.tolist(), places
+
+
+def _by_class(weights: dict[Any, Any], classes: Sequence[Any]) -> list[Any]:
+    if strangers := weights.keys() ^ set(classes):
+        raise ValueError(
+            f"weights must have exactly the classes as keys; they differ in {list(strangers)[:5]}"
+        )
+    return [weights[each] for each in classes]
 
 
 def _weights(sizes: list[int], step: int, results: list[Any]) -> Row:

@@ -150,11 +150,12 @@ class PrioritySampler(SteppedSampler):
     def state_dict(self) -> dict[str, Any]:
         """Return the state, which holds a float64 copy of the weights on the CPU. Waits for the device."""
         drawn, weights = self._report(), self._placement.stream.weights()
-        return {**super().state_dict(), "drawn": drawn, "weights": weights.to("cpu", copy=True)}
+        return {**super().state_dict(), "drawn": drawn, "weights": weights.cpu()}
 
     def _restore(self, state: Mapping[str, Any], place: Place) -> None:
         super()._restore(state, place)
         drawn = checks.integer("state['drawn']", states.field(state, "drawn"), 0, MAX_POSITION)
+        self._check_micro_batches(drawn)
         if not isinstance(weights := states.field(state, "weights"), Tensor):
             raise TypeError(f"state['weights'] must be a tensor; found {type(weights).__name__}")
         tree = self._placement.stream

@@ -17,6 +17,7 @@ from gpusampler.samplers.cursor import Cursor, Pass, Place
 from gpusampler.samplers.ranks import Ranks
 from gpusampler.samplers.readahead import Draw, Items
 from gpusampler.samplers.timeline import Timeline
+from gpusampler.schedules import abridged
 from gpusampler.streams.base import MAX_POSITION, Share
 from gpusampler.streams.pools import Change
 from gpusampler.streams.staged import Pace, StagedStream
@@ -70,6 +71,12 @@ class SteppedSampler(BaseSampler, Sampler[list[int]]):
         return self._steps_per_epoch
 
     @property
+    def step(self) -> int:
+        """The step of the next batch to be handed out. After a load, count on from here."""
+        place, _ = self._cursor.saved()
+        return place.epoch * self._steps_per_epoch + place.position // self._step_size
+
+    @property
     def sampler(self) -> SteppedSampler:
         """This sampler: trainers look for `set_epoch` on `loader.batch_sampler.sampler`."""
         return self
@@ -106,9 +113,12 @@ class SteppedSampler(BaseSampler, Sampler[list[int]]):
         return f". With {setting}, batch_size={saved // slices} would fit"
 
     def _restore(self, state: Mapping[str, Any], place: Place) -> None:
-        if place.position % self._round:
+        self._check_micro_batches(place.position)
+
+    def _check_micro_batches(self, position: int) -> None:
+        if position % self._round:
             raise ValueError(
-                f"state was saved {place.position % self._step_size} samples into a step, which is not a "
+                f"state was saved {position % self._step_size} samples into a step, which is not a "
                 f"whole number of micro-batches of {self._round}; save between steps to change "
                 "batch_size or world_size"
             )
@@ -128,6 +138,10 @@ class ScheduledSampler(SteppedSampler):
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), **self._timeline.history()}
+
+    def _agreement(self) -> dict[str, Any]:
+        answers = self._timeline.changes if self._timeline.feedback else []
+        return {**super()._agreement(), "feedback": abridged(str(answers))}
 
     def _restore(self, state: Mapping[str, Any], place: Place) -> None:
         super()._restore(state, place)

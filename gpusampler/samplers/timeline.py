@@ -12,7 +12,7 @@ from typing import Any
 from gpusampler import checks
 from gpusampler.checks import Number
 from gpusampler.samplers import state as states
-from gpusampler.schedules import MAX_STEP, Schedule
+from gpusampler.schedules import MAX_STEP, Schedule, is_fixed
 from gpusampler.streams.pools import Change
 
 Row = tuple[Number, ...]
@@ -30,7 +30,7 @@ class Timeline:
         self._schedules = schedules
         self._width = width
         self._check = check
-        fixed = [each for each in schedules if isinstance(each, Schedule)]
+        fixed = [each for each in schedules if is_fixed(each)]
         self.feedback = len(fixed) < len(schedules)
         self.known = 0 if self.feedback else MAX_STEP
         """The first step that is not yet known."""

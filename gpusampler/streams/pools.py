@@ -87,6 +87,7 @@ class Pools:
         self.criteria = criteria
         self.growing = False
         """Whether stages may still be added once ids are placed, which then get room for all samples."""
+        self._known_sizes: dict[Levels, int] = {}
         self.clear()
 
     def clear(self) -> None:
@@ -98,8 +99,20 @@ class Pools:
     def extend(self, changes: Sequence[Change], *, limit: int | None = None) -> None:
         """Add stages for later changes of difficulty, at most `limit`. Waits for the device."""
         kept, levels = self.new_levels(changes, limit=limit)
-        for leg in _legs(levels):
+        legs = list(_legs(levels))
+        if len(legs) > 1:
+            self._prepare(levels)
+        for leg in legs:
             self._add_leg(kept[leg], levels[leg])
+
+    def _prepare(self, levels: list[Levels]) -> None:
+        """Do for many legs at once what each would do alone: find cutoffs, and one metric's pool sizes."""
+        for criterion, own in zip(self.criteria, zip(*levels, strict=True), strict=True):
+            criterion.cutoffs(self.backend, sorted(set(own)))
+        if len(self.criteria) == 1:
+            rising = sorted(set(levels))
+            for leg in _legs(rising):
+                self._known_sizes.update(zip(rising[leg], self._sizes(rising[leg]), strict=True))
 
     def new_levels(
         self, changes: Sequence[Change], *, limit: int | None
@@ -152,6 +165,8 @@ class Pools:
 
     def _sizes(self, levels: list[Levels]) -> list[int]:
         """Return the size of the pool at each level of a leg."""
+        if all(each in self._known_sizes for each in levels):
+            return [self._known_sizes[each] for each in levels]
         return self._survey(levels).counters[-1, :-1].cumsum(0).tolist()
 
     def _survey(self, levels: list[Levels]) -> sig.Chunks:
@@ -214,6 +229,9 @@ class PrefixPools(Pools):
     def __init__(self, backend: Backend, n: int, criteria: Sequence[Criterion], order: Tensor | None) -> None:
         super().__init__(backend, n, criteria)
         self._order = order
+
+    def _prepare(self, levels: list[Levels]) -> None:
+        """There is nothing to find."""
 
     def _sizes(self, levels: list[Levels]) -> list[int]:
         return [each[0] if each else self.n for each in levels]

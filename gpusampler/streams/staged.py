@@ -57,7 +57,9 @@ class StagedStream(ABC):
             self.windows = Windows(
                 self.stages, self.pace.step_size, period, unseen_first=self.pace.unseen_first
             )
-        self._extend(changes[len(followed) :])
+        if new := changes[len(followed) :]:
+            self.windows.forget_from(new[0][0])  # after a rollback, feedback may answer otherwise
+            self._extend(new)
         self._followed = list(changes)
 
     def stage_at(self, step: int) -> Stage:

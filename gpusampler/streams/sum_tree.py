@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpusampler.backends import Backend
+from gpusampler.backends import Backend, forks
 from gpusampler.backends import signatures as sig
 from gpusampler.streams.base import Purpose
 from gpusampler.streams.columns import Column
@@ -18,7 +21,11 @@ PADDING = -(2**63)
 
 
 class SumTree:
-    """All work is on the caller's stream, and no tensor is ever replaced, so a CUDA graph can hold them."""
+    """All work is on the caller's stream, and no tensor is ever replaced, so a CUDA graph can hold them.
+
+    A change takes several launches, between which the tree is unusable. A lock keeps other threads out,
+    and if an interrupt cuts a change short, whatever uses the tree next makes it again.
+    """
 
     def __init__(self, backend: Backend, weights: Column, seed: int) -> None:
         self.backend = backend
@@ -29,27 +36,62 @@ class SumTree:
         self._tree = shape._replace(nodes=backend.zeros(starts[-1]), leaves_from=starts[-2])
         self._level_from = starts[-2::-1]
         self.counters = backend.zeros(4)
+        self._unfinished: Callable[[], None] | None = None
+        self._locks: dict[int, threading.RLock] = {}
         self.reset(weights.values, seed, 0)
+
+    def _lock(self) -> threading.RLock:
+        """Return this process's lock: a forked child cannot wait for a thread of its parent."""
+        return self._locks.get(forks.generation) or self._locks.setdefault(
+            forks.generation, threading.RLock()
+        )
+
+    def _finish(self) -> None:
+        if change := self._unfinished:
+            change()
+            self._unfinished = None
+
+    def _change(self, change: Callable[[], None]) -> None:
+        with self._lock():
+            self._finish()
+            self._unfinished = change
+            self._finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock():
+            self._finish()
+            tree = self._tree._replace(nodes=self.backend.copy(self._tree.nodes))
+            return {**vars(self), "_tree": tree, "_locks": {}}
 
     def reset(self, weights: sig.Values, seed: int, position: int) -> None:
         """Replace all weights, which must be valid, and the counters."""
-        self.backend.launch(sig.WriteLeaves(self._tree, sig.Entries(None, weights)), self._tree.n)
-        self._sum_levels(None)
-        self.counters.copy_(self.backend.upload(np.array([position, seed, 0, 0], np.uint64)))
+
+        def change() -> None:
+            self.backend.launch(sig.WriteLeaves(self._tree, sig.Entries(None, weights)), self._tree.n)
+            self._sum_levels(None)
+            self.counters.copy_(self.backend.upload(np.array([position, seed, 0, 0], np.uint64)))
+
+        self._change(change)
+
+    def update(self, ids: Tensor, weights: Tensor) -> None:
+        entries = sig.Entries(ids, sig.Values.of(weights, real=True))
+
+        def change() -> None:
+            self.backend.launch(sig.ClaimLeaves(self._tree, entries, self.counters), ids.numel(), work=0)
+            self.backend.launch(sig.WriteLeaves(self._tree, entries), ids.numel(), work=0)
+            self._sum_levels(ids)
+
+        self._change(change)
 
     def draw(self, count: int, offset: int, advance: int) -> Tensor:
         """Draw `count` ids from `offset` positions past the counter, then move the counter on."""
         out = self.backend.empty(count)
         kernel = sig.DrawTree(out, self._tree, self.counters, Purpose.PRIORITY.domain(), offset)
-        self.backend.launch(kernel, count, work=16 * count)
-        self.counters[sig.POSITION].add_(advance)
+        with self._lock():
+            self._finish()
+            self.backend.launch(kernel, count, work=16 * count)
+            self.counters[sig.POSITION].add_(advance)
         return out
-
-    def update(self, ids: Tensor, weights: Tensor) -> None:
-        entries = sig.Entries(ids, sig.Values.of(weights, real=True))
-        self.backend.launch(sig.ClaimLeaves(self._tree, entries, self.counters), ids.numel(), work=0)
-        self.backend.launch(sig.WriteLeaves(self._tree, entries), ids.numel(), work=0)
-        self._sum_levels(ids)
 
     def _sum_levels(self, ids: Tensor | None) -> None:
         for level in range(1, self._tree.height + 1):
@@ -61,9 +103,14 @@ class SumTree:
 
     def chances(self, ids: Tensor) -> Tensor:
         out = self.backend.empty(ids.numel(), torch.float64)
-        self.backend.launch(sig.TreeChances(out, self._tree, ids), ids.numel())
+        with self._lock():
+            self._finish()
+            self.backend.launch(sig.TreeChances(out, self._tree, ids), ids.numel())
         return out
 
     def weights(self) -> Tensor:
-        """Return a view of the leaves."""
-        return self._tree.nodes[self._tree.leaves_from :][: self._tree.n].view(torch.float64)
+        """Return a copy of the leaves, on the device."""
+        with self._lock():
+            self._finish()
+            leaves = self._tree.nodes[self._tree.leaves_from :][: self._tree.n]
+            return self.backend.copy(leaves).view(torch.float64)

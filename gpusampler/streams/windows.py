@@ -18,6 +18,7 @@ from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
 from gpusampler.streams.base import Purpose, Share, random_bits
+from gpusampler.streams.blocks import Blocks
 from gpusampler.streams.guides import upload_guided
 from gpusampler.streams.pools import Stage, stage_index
 from gpusampler.streams.quotas import quota_ends
@@ -36,6 +37,21 @@ class Window:
     ends: Array | None = None
     drawn: Array | None = None
     _clusters: sig.Clusters | None = None
+    _blocks: Blocks | None = None
+
+    def block_at(self, position: int, seed: int, step_size: int) -> Window:
+        """Return the block of a mixture's piece that holds a position, as a window."""
+        assert self.ends is not None
+        assert self.drawn is not None
+        if self._blocks is None:
+            key, _ = random_bits(seed, Purpose.QUOTA.domain(1), self.start)
+            self._blocks = Blocks(_steps(self.ends), np.diff(self.stage.bounds), step_size, key)
+        if self._blocks.count == 1:
+            return self
+        block = self._blocks.find(position - self.start)
+        before, after = self._blocks.before(block), self._blocks.before(block + 1)
+        start, stop = self.start + int(before.sum()), self.start + int(after.sum())
+        return Window(self.stage, start, stop, (after - before).cumsum(), self.drawn + before)
 
     def fill(self, backend: Backend, out: Tensor, seed: int, share: Share, order: Tensor | None) -> None:
         if self._clusters is None:
@@ -84,9 +100,16 @@ class Windows:
     def cover(self, seed: int, start: int, stop: int) -> Iterator[Window]:
         """Yield the windows that hold the positions from `start` to before `stop`."""
         while start < stop:
-            windows = self._piece(seed, start)
-            yield from (window for window in windows if window.start < stop and window.stop > start)
-            start = windows[-1].stop
+            window = next(each for each in self._piece(seed, start) if start < each.stop)
+            if window.stage.shares is not None:
+                window = window.block_at(start, seed, self._step_size)
+            yield window
+            start = window.stop
+
+    def forget_from(self, step: int) -> None:
+        """Drop what was worked out before it was known that a stage might begin at this step."""
+        if self._latest and self._latest[1].position > step * self._step_size:
+            self._latest = None
 
     def _piece(self, seed: int, position: int) -> list[Window]:
         latest = self._latest

@@ -241,3 +241,24 @@ def test_metric_errors():
         Metric([1], Linear)
     with pytest.raises(ValueError, match=r"by must be .* found 'rank'"):
         Metric([1], Linear(0, 1, 1), by="rank")
+
+
+def test_a_subclass_that_overrides_the_call_is_obeyed(backend):
+    class WarmUp(Linear):
+        def __call__(self, step):
+            return 10 if step < 2 else super().__call__(step)
+
+    sampler = CurriculumSampler(Metric(IDS, WarmUp(500, 999, 10)), batch_size=100)
+    assert [max(batch) <= 10 for batch in take(sampler, 3)] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("fixed", "message"),
+    [
+        (Metric(IDS, Linear(10, 150, 140), by="percentile"), "found 101"),
+        (Metric(IDS, Discrete([5, -1], [70])), "step 70"),
+    ],
+)
+def test_a_fixed_schedule_beside_feedback_is_checked_at_construction(backend, fixed, message):
+    with pytest.raises(ValueError, match=message):
+        CurriculumSampler({"fixed": fixed, "live": Metric(IDS, lambda step: 999)}, batch_size=4)

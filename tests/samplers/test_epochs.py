@@ -167,10 +167,12 @@ def test_replaying_a_finished_epoch_warns(make):
 def test_seek(make, step):
     sampler = make(batch_size=6, grad_accum_steps=2)
     sampler.seek(step)
-    assert sampler.epoch == step // 10
+    assert (sampler.epoch, sampler.step) == (step // 10, step)
     sampler.set_epoch(sampler.epoch)
     halves = [half for batch in epoch(make, step // 10)[step % 10 :] for half in (batch[:6], batch[6:])]
-    assert list(sampler) == halves
+    assert [(sampler.step, batch) for batch in sampler] == [
+        (step + (i + 1) // 2, half) for i, half in enumerate(halves)
+    ]
 
 
 @each_scheduled
@@ -183,3 +185,13 @@ def test_bad_epochs_and_steps(make):
     ]:
         with pytest.raises(ValueError, match=f"must be from 0 to .*; found {value}"):
             call(value)
+
+
+@each_scheduled
+def test_going_on_with_an_iterator_from_before_a_seek_warns(make):
+    sampler = make()
+    running = iter(sampler)
+    next(running)
+    sampler.seek(7)
+    with pytest.warns(UserWarning, match="began before a seek"):
+        assert list(running) == epoch(make, 0)[1:]

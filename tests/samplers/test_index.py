@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from gpusampler import DistributedDeterministicSampler, DistributedRandomSampler, embed_shuffle
 from tests import model
-from tests.samplers.support import flat, interleave, take
+from tests.samplers.support import epochs, flat, interleave, take
 
 
 def draws(weights, count, **options):
@@ -120,7 +121,9 @@ def test_batched(backend, drop_last):
     assert batches.state_dict()["finished"]
     assert (batches.device, batches.backend) == (sampler.device, backend.name)
     batches.seek(2 * len(batches) + 3)
+    assert batches.step == 2 * len(batches) + 3
     rest = list(batches)
+    assert batches.step == 3 * len(batches)
     assert batches.epoch == 2
     assert rest == list(torch.utils.data.BatchSampler(sampler.indices().tolist(), 8, drop_last))[3:]
 
@@ -178,6 +181,7 @@ def test_embed_shuffle_needs_shuffle():
         ([], {}, ValueError, "found 0"),
         (2**60 + 1, {}, ValueError, "n must be from 1"),
         (5.0, {}, TypeError, "n must be an int"),
+        (torch.tensor([100]), {}, ValueError, "could be either"),
         ("5", {}, TypeError, "n must be an int"),
         (5, {"rank": 2, "world_size": 2}, ValueError, "rank must be from 0 to 1; found 2"),
         (5, {"rank": 0, "world_size": 0}, ValueError, "world_size must be from 1"),
@@ -200,3 +204,18 @@ def test_embed_shuffle_needs_shuffle():
 def test_errors_at_construction(backend, n, options, error, message):
     with pytest.raises(error, match=message):
         DistributedRandomSampler(n, **options)
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+@pytest.mark.parametrize("stop", [0, 5, 30, 44])
+def test_embed_shuffle_resumes(backend, seed, stop):
+    def make():
+        return embed_shuffle(DistributedRandomSampler(30, seed=seed))
+
+    wrapper, resumed = make(), make()
+    expected = epochs(make(), 4)
+    take(itertools.chain(wrapper, wrapper), stop)
+    resumed.load_state_dict(wrapper.state_dict())
+    assert resumed.state_dict() == wrapper.state_dict()
+    next(iter(resumed))
+    assert epochs(resumed, 4 - stop // 30) == expected[stop:]

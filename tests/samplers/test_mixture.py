@@ -12,7 +12,7 @@ from gpusampler import Discrete, Linear, MixtureSampler
 from gpusampler.streams import mixture
 from gpusampler.streams.quotas import quota_ends
 from tests import model
-from tests.samplers.support import epochs, flat
+from tests.samplers.support import epochs, flat, take
 
 WEIGHT = st.sampled_from([0, 1, 2, 0.1, 1e-300, 1e300])
 
@@ -156,4 +156,33 @@ def test_bad_labels():
     with pytest.raises(ValueError, match="labels must not hold NaN"):
         MixtureSampler.from_labels([1.0, math.nan], batch_size=2)
     with pytest.raises(TypeError, match="all strings or all numbers"):
-        MixtureSampler.from_labels(["a", None], batch_size=2)
+        MixtureSampler.from_labels([None, "a"], batch_size=2)
+
+
+def test_a_long_epoch_is_cut_into_the_blocks_of_the_model(backend):
+    sizes, weights = [4000, 0, 9000, *[700] * 9], [50, 0, 31, *[0.02] * 9]
+    sampler = MixtureSampler(sizes, weights, batch_size=7, steps_per_epoch=1900, seed=4)
+    sources = [range(a, b) for a, b in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    expected = model.mixture(sources, [weights] * 1900, 7, 1900, 4)
+    assert flat(sampler) == expected
+    for step in (632, 633, 634, 1266, 1267, 1899):
+        sampler.seek(step)
+        assert next(iter(sampler)) == expected[7 * step : 7 * step + 7]
+
+
+def test_a_run_that_stops_early_still_goes_through_a_small_source_in_laps(backend):
+    sampler = MixtureSampler([10**9, 10_000], [0.9, 0.1], batch_size=100)
+    small = [index for index in flat(take(sampler, 1100)) if index >= 10**9]
+    assert len(set(small[:9500])) == 9500
+    assert len(set(small[:10_700])) == 10_000
+
+
+def test_class_weights_by_name(backend):
+    labels = ["dog"] * 90 + ["cat"] * 10
+    counts = pytest.importorskip("pandas").Series(labels).value_counts()
+    for weights in (1 / counts, {"dog": 1, "cat": 9}):
+        ids = flat(MixtureSampler.from_labels(labels, weights, batch_size=100))
+        assert sum(index >= 90 for index in ids) == 90
+    assert set(flat(MixtureSampler.from_labels([5, 3], {5: 1, 3: 0}, batch_size=4))) == {0}
+    with pytest.raises(ValueError, match=r"exactly the classes as keys; they differ in \['cat'\]"):
+        MixtureSampler.from_labels(labels, {"dog": 1}, batch_size=4)

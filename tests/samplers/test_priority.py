@@ -1,4 +1,5 @@
 import math
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -131,3 +132,41 @@ def test_errors():
         PrioritySampler([0, 0], batch_size=2)
     with pytest.raises(RuntimeError, match=r"update\(\) on 2 ranks needs torch.distributed"):
         PrioritySampler([1, 2], batch_size=2, rank=0, world_size=2).update([0], [1.0])
+
+
+def test_another_thread_never_sees_half_an_update():
+    sampler = PrioritySampler([1e-300] + [0] * 4096, batch_size=64)
+    with ThreadPoolExecutor(1) as pool:
+        drawn = pool.submit(lambda: {index for _ in range(200) for index in sampler.sample().tolist()})
+        while not drawn.done():
+            sampler.update([4096], [1])
+            sampler.update([4096], [0])
+    assert drawn.result() <= {0, 4096}
+
+
+@pytest.mark.parametrize("launches", range(4))
+def test_an_interrupted_update_is_finished_by_the_next_use(backend, monkeypatch, launches):
+    sampler, launch, left = (
+        PrioritySampler([1] * 40, batch_size=4),
+        type(backend).launch,
+        iter(range(launches)),
+    )
+
+    def interrupted(*arguments, **options):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        launch(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(backend), "launch", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            sampler.update([39, 39], [7, 5])
+    assert weights_of(sampler) == [1] * 39 + [5]
+    assert nodes_of(sampler) == nodes_of(PrioritySampler([1] * 39 + [5], batch_size=4))
+
+
+def test_a_state_from_within_a_step_needs_the_same_micro_batch():
+    sampler = PrioritySampler([1, 2], batch_size=2, grad_accum_steps=2)
+    sampler.sample()
+    with pytest.raises(ValueError, match="2 samples into a step"):
+        PrioritySampler([1, 2], batch_size=4).load_state_dict(sampler.state_dict())

@@ -67,8 +67,12 @@ def on_each_rank(backend_name):
         "data": CurriculumSampler(Metric(VALUES + (rank == 1), Linear(5, 49, 14)), batch_size=2),
         "metrics": CurriculumSampler(Metric(VALUES, Linear(5, 49, 14 + rank)), batch_size=2),
         "weights": PrioritySampler([1, 1 + rank], batch_size=2),
+        "position": ALL["curriculum"](3, rank),
+        "feedback": CurriculumSampler(Metric(VALUES, lambda step: 9 + rank), batch_size=2),
         "ranks": DistributedRandomSampler(9, rank=0, world_size=3),
     }
+    different["position"].seek(5 * (rank == 0))
+    next(iter(different["feedback"]))
     results["refusals"] = {name: failure(sampler.check_ranks_agree) for name, sampler in different.items()}
     results["early"] = failure(lambda: list(early))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpusampler import CurriculumSampler, Discrete, DistributedRandomSampler, Linear, Metric, MixtureSampler
@@ -206,3 +206,30 @@ def test_states_saved_by_version_1_go_on_exactly(kind):
     sampler = ALL[kind]()
     sampler.load_state_dict(state)
     assert flat(epochs(sampler, 2)) == saved["then"]
+
+
+@pytest.mark.parametrize("mode", ["plain", "unseen_first", "weights", "mixture"])
+@settings(max_examples=25)
+@given(
+    answers=st.lists(st.lists(st.sampled_from([9, 30, 49]), min_size=9, max_size=9), min_size=2, max_size=2),
+    saved_at=st.integers(0, 5),
+    drawn_on=st.integers(0, 4),
+)
+@example(answers=[[9, 30, 49, 49, 49, 49, 49, 49, 49], [9] * 9], saved_at=5, drawn_on=1)
+def test_after_a_rollback_feedback_may_answer_otherwise(mode, answers, saved_at, drawn_on):
+    def make():
+        if mode == "mixture":
+            return MixtureSampler([50, 70], lambda step: [now[step] - 9, 1], batch_size=14)
+        options = {"unseen_first": mode == "unseen_first", "weights": WEIGHTS if mode == "weights" else None}
+        return curriculum(schedule=lambda step: now[step], batch_size=14, **options)
+
+    now = answers[0]
+    sampler, fresh = make(), make()
+    running = iter(sampler)
+    take(running, saved_at)
+    state = sampler.state_dict()
+    take(running, drawn_on)
+    now = answers[1]
+    sampler.load_state_dict(state)
+    fresh.load_state_dict(state)
+    assert list(sampler) == list(fresh)
