@@ -66,8 +66,8 @@ def test_positions_across_2_to_the_32(stand_in):
             sampler = samplers.build(name, device=device)
             sampler.seek(2**32 // 64 - 2)
             yield list(sampler)
-        priority = samplers.build("priority", device=device)
-        priority.load_state_dict({**priority.state_dict(), "drawn": 2**32 - 40})
+        priority = gs.PrioritySampler(samplers.WEIGHTS, batch_size=30, steps_per_epoch=3, device=device)
+        priority.load_state_dict({**priority.state_dict(), "drawn": 2**32 // 30 * 30})
         yield list(priority)
 
     assert list(draws("cuda")) == list(draws("cpu"))
