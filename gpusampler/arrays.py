@@ -36,7 +36,10 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
     elif isinstance(value, Tensor):
         tensor = value.detach()
     elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "__dlpack__"):
-        tensor = dlpack.from_dlpack(value if value.flags.c_contiguous else value.copy())
+        plain = getattr(
+            getattr(value, "flags", None), "c_contiguous", True
+        )  # torch takes no negative strides
+        tensor = dlpack.from_dlpack(value if plain else value.copy())
     else:
         tensor = _from_host(name, value)
 

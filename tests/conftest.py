@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from gpusampler import backends
@@ -38,6 +39,8 @@ def _not_under_a_launcher(monkeypatch):
 def backend(request, monkeypatch):
     """Run a test once on each backend of this machine. One that should work but does not is an error."""
     monkeypatch.setenv("GPUSAMPLER_BACKEND", request.param)
+    # Whatever OMP_NUM_THREADS is, so that large launches are split, and unevenly.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     chosen = backends.default_backend()
     assert chosen.name == request.param
     return chosen

@@ -20,6 +20,7 @@ from gpusampler.samplers.cursor import Place
 from gpusampler.samplers.placement import Device, Placement
 from gpusampler.samplers.ranks import Ranks
 from gpusampler.samplers.readahead import Draw, Items
+from gpusampler.samplers.shutdown import guarded
 from gpusampler.samplers.stepped import ScheduledSampler
 from gpusampler.samplers.timeline import Timeline
 from gpusampler.schedules import Schedule, abridged
@@ -86,7 +87,7 @@ class Course(ScheduledSampler):
 
     def micro_batches(self, position: int, count: int) -> Iterator[Items]:
         """Yield this rank's part of `count` micro-batches from a position of the run, a few at a time."""
-        return self._batches(Place(self.seed, 0, position), count, on_device=False)
+        return guarded(self._batches(Place(self.seed, 0, position), count, on_device=False))
 
     def ids(self, start: int, stop: int) -> list[int]:
         """Return the ids of all ranks at some positions of one step."""

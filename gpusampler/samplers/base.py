@@ -16,6 +16,7 @@ from gpusampler.samplers.cursor import Cursor, Pass, Place
 from gpusampler.samplers.placement import Placement
 from gpusampler.samplers.ranks import Ranks, distributed
 from gpusampler.samplers.readahead import Items
+from gpusampler.samplers.shutdown import guarded
 from gpusampler.streams.base import MAX_EPOCH
 
 MAX_BATCH = 2**28
@@ -136,7 +137,7 @@ class BaseSampler(ABC):
         self._ranks.confirm()
         current, blocks = plan(self._cursor.selected())
         self._cursor.begin(current)
-        for items in blocks:
+        for items in guarded(blocks):
             yield current.hand_out(items)
             self._cursor.warn_if_overtaken(current)
         current.exhausted = True

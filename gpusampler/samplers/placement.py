@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -54,6 +55,8 @@ class Placement(Generic[S]):
         self._stream: S | None = None
         self._generation = forks.generation
         self._digests: list[int] | None = None
+        self._builder = threading.get_ident()
+        self._home = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         if not self._undecided():
             self._bind()
         else:
@@ -80,9 +83,18 @@ class Placement(Generic[S]):
         open_choice = self._wanted in (None, torch.device("cuda"))
         return open_choice and self._cuda_input() is None and backends.cuda_obstacle() is None
 
+    def _inherited_index(self) -> int | None:
+        """Return the builder's device in a new thread or process, which would else start on device 0."""
+        if not self._home or self._home >= torch.cuda.device_count():
+            return None
+        if not torch.cuda.is_initialized():
+            return self._home
+        elsewhere = threading.get_ident() != self._builder
+        return self._home if elsewhere and torch.cuda.current_device() == 0 else None
+
     def _backend(self) -> Backend:
         given = self._cuda_input()
-        index = given.index if given else None
+        index = given.index if given else self._inherited_index()
         if self._wanted is None:
             return backends.default_backend(index)
         if self._wanted.type == "cpu":
@@ -108,6 +120,7 @@ class Placement(Generic[S]):
         on_gpu = backend.device.type == "cuda"
         if on_gpu:
             forks.keep_in_children(stream)
+            self._home = backend.device.index
         # Host data is kept only for a forked child to carry on from.
         if not on_gpu or self._live or self._cuda_input():
             self._origin = None
@@ -164,7 +177,7 @@ class Placement(Generic[S]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if sources := state.pop("sources", None):
             state["_origin"] = sources.thaw(backends.NumpyBackend())
-        vars(self).update(state, _generation=forks.generation)
+        vars(self).update(state, _generation=forks.generation, _builder=threading.get_ident())
 
 
 def _parse(device: Device) -> torch.device | None:

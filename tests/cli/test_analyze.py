@@ -68,6 +68,7 @@ def test_metrics_and_totals_are_saved_and_summed_up(cli, dataset):
         (["corpus:reversed_ids", "--index-key", "id"], LENGTHS),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")  # which only pytest turns on
 def test_options_reach_analyze(cli, arguments, expected):
     np.save("ids.npy", np.arange(50)[::-1])
     outcome = cli("analyze", *arguments, "--metric", "corpus:length", "--out", "s", "--no-progress")

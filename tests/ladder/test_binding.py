@@ -1,5 +1,6 @@
 """What happens only beside a GPU, and cannot be arranged on a real one: when and where a sampler binds."""
 
+import concurrent.futures
 import pickle
 import sys
 import warnings
@@ -59,6 +60,24 @@ def test_a_named_device_is_the_only_one_that_gets_a_context(stand_in, name):
     assert next(iter(sampler)) == samplers.expected(name)[0]
     assert next(sampler.tensors()).device == torch.device("cuda", 1)
     assert machine.contexts == {1}
+
+
+def test_first_use_in_a_new_thread_goes_to_the_builders_device(stand_in):
+    machine = stand_in()
+    torch.cuda.set_device(1)
+    sampler = samplers.build("rising")
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(list, sampler).result() == samplers.expected("rising")
+    assert machine.contexts == {1}
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_first_use_in_a_new_process_goes_to_the_builders_device_if_it_is_there(stand_in, devices):
+    stand_in()
+    torch.cuda.set_device(1)
+    pickled = pickle.dumps(samplers.build("rising"))
+    stand_in(devices=devices)
+    assert pickle.loads(pickled).device == torch.device("cuda", devices - 1)
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)

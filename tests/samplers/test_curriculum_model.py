@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -153,7 +154,9 @@ def test_larger_curricula_with_wide_ids_and_split_legs(backend, monkeypatch, mod
     check(**case(metrics, batch_size=31, world_size=2, steps_per_epoch=7, seed=11, **mode))
 
 
-def test_threads_and_many_tiles_change_nothing(backend):
+@pytest.mark.parametrize("threads", [1, 3])
+def test_threads_and_many_tiles_change_nothing(backend, monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     rng = np.random.default_rng(1)
     a, b = rng.integers(0, 100, 300_001), rng.random(300_001)
     sampler = CurriculumSampler(

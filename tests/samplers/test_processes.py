@@ -116,12 +116,15 @@ def test_memory_stays_flat_over_a_million_batches():
 
 def test_importing_is_light_and_exiting_in_mid_epoch_is_quiet():
     script = """
-import sys, threading, torch, gpusampler, gpusampler.deepspeed
+import collections, sys, threading, time, torch, gpusampler, gpusampler.deepspeed
 assert not {"cupy", "deepspeed", "pyarrow", "matplotlib", "accelerate"} & set(sys.modules)
 assert not torch.cuda.is_initialized()
 running = iter(gpusampler.DistributedRandomSampler(10**12))
 next(running)
-threading.Thread(target=sum, args=(gpusampler.DistributedRandomSampler(10**12),), daemon=True).start()
+for _ in range(4):  # busy inside torch, where Python's way of ending them would abort the process
+    busy = gpusampler.PrioritySampler([1, 2], batch_size=1, steps_per_epoch=10**12)
+    threading.Thread(target=collections.deque, args=(busy, 0), daemon=True).start()
+time.sleep(0.1)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
