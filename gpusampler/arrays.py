@@ -28,7 +28,9 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
 
     The result may share memory with `value`, so it must never be written to.
     """
-    # First, since a broadcast array or a range can claim more than any memory holds.
+    if type(value) is Tensor and _is_ready(value) and (allow_empty or value.numel()):
+        return value.detach()  # the common case, which a training loop meets at every step
+    # Now, since a broadcast array or a range can claim more than any memory holds.
     if isinstance(value, np.ndarray | Tensor | range) and is_sized(value) and len(value) > MAX_VALUES:
         raise ValueError(f"{name} must have at most 2^40 values; found {len(value)}")
     if isinstance(value, str | os.PathLike):
@@ -57,6 +59,12 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
     if tensor.data_ptr() % tensor.element_size():
         tensor = tensor.clone()
     return tensor.as_strided((len(tensor),), (1,))  # a lone element may have any stride
+
+
+def _is_ready(tensor: Tensor) -> bool:
+    plain = tensor.layout is torch.strided and tensor.dtype in _DTYPES and not tensor.is_neg()
+    reachable = plain and (tensor.is_cpu or tensor.is_cuda) and tensor.stride() == (1,)
+    return reachable and tensor.numel() <= MAX_VALUES and tensor.data_ptr() % tensor.element_size() == 0
 
 
 def is_sized(thing: Any) -> bool:

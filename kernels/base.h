@@ -27,8 +27,8 @@ INLINE void increment(i64* counter) { atomicAdd((u64*)counter, 1ull); }
 INLINE void raise_to(u64* slot, u64 value) { atomicMax(slot, value); }
 #else
 #define INLINE inline __attribute__((always_inline))
-// For a short loop, which GCC would otherwise unroll before it tries to vectorise.
-#define AS_VECTORS _Pragma("GCC unroll 1")
+// For a loop of 16, which GCC would otherwise unroll fully before it tries to vectorise.
+#define AS_VECTORS _Pragma("GCC unroll 4")
 INLINE u64 multiply_high(u64 a, u64 b) { return (u64)(((unsigned __int128)a * b) >> 64); }
 INLINE int bit_length(u64 x) { return x ? 64 - __builtin_clzll(x) : 0; }
 INLINE i64 bits_of(double x) { i64 bits; __builtin_memcpy(&bits, &x, 8); return bits; }

@@ -29,7 +29,10 @@ struct Children {
   u64 total;
   i64 exponent;
 
-  static INLINE void fetch(const u64* child) {
+  // Asks for the children that a later lane will read. A CPU drops a whole tile's requests at once.
+  template <int L> static INLINE void fetch_ahead(const u64* level, const u64 (&node)[L], int lane, int lanes) {
+    if (L == 1) return;
+    const u64* child = level + FAN * node[smaller(lane + 12, lanes - 1)];
     prefetch(child);
     prefetch(child + FAN / 2);
     prefetch(child + FAN - 1);  // they need not start on a cache line
@@ -121,9 +124,9 @@ struct SumLevel {
     u64 node[L];
     EACH_LANE {
       node[lane] = ids ? smaller((u64)ids[first + lane], tree.n - 1) >> (FAN_BITS * level) : first + lane;
-      Children::fetch(children + FAN * node[lane]);
     }
     EACH_LANE {
+      Children::fetch_ahead(children, node, lane, lanes);
       Children below;
       below.read(children + FAN * node[lane]);
       parents[node[lane]] = below.sum();
@@ -159,8 +162,8 @@ struct DrawTree {
       level += tree.padded_size(tree.height - depth);
       // Only a draw that races an update on another stream can pass the level's last node.
       const u64 last = (tree.n - 1) >> (FAN_BITS * (tree.height - depth - 1));
-      EACH_LANE Children::fetch(level + FAN * node[lane]);
       EACH_LANE {
+        Children::fetch_ahead(level, node, lane, lanes);
         Children below;
         below.read(level + FAN * node[lane]);
         const u64 child = below.pick(depth % 2 ? words.high(lane) : words.low(lane));

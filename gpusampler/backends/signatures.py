@@ -6,10 +6,11 @@ each kernel does.
 
 from __future__ import annotations
 
+import array
 import functools
 import re
-import struct
 import typing
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -276,8 +277,8 @@ NAMES: dict[type, str] = {
 def pack(kernel: Kernel, device: torch.device) -> bytes:
     """Return a kernel's struct. Neither CuPy nor ctypes checks arguments, so this does."""
     words: list[int] = []
-    _flatten(kernel, device, words)
-    return struct.pack(f"={len(words)}Q", *words)
+    _flatten(kernel, device, words.append)
+    return array.array("Q", words).tobytes()
 
 
 def size_of(signature: type) -> int:
@@ -287,16 +288,16 @@ def size_of(signature: type) -> int:
     )
 
 
-def _flatten(fields: Any, device: torch.device, words: list[int]) -> None:
+def _flatten(fields: Any, device: torch.device, add: Callable[[int], None]) -> None:
     for value, rule in zip(fields, _rules(fields.__class__), strict=True):
         if rule is int:
-            words.append(value & MASK)
+            add(value & MASK)
         elif value is None:
-            words.append(0)
+            add(0)
         elif type(value) is rule:
-            _flatten(value, device, words)
+            _flatten(value, device, add)
         elif value.device == device and value.is_contiguous() and (rule is None or value.dtype is rule):
-            words.append(value.data_ptr())
+            add(value.data_ptr())
         else:
             raise TypeError(
                 f"{type(fields).__name__} needs a contiguous {rule or 'torch'} tensor on {device}; "

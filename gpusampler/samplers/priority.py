@@ -90,7 +90,7 @@ class PrioritySampler(SteppedSampler):
         self._ranks.confirm()
         tree = self._placement.stream
         ids, values = self._ids(indices), tree.backend.take(as_vector("weights", weights, allow_empty=True))
-        if len(ids) != len(values):
+        if ids.numel() != values.numel():
             raise ValueError(
                 f"weights must have one entry for each of the {len(ids)} indices; found {len(values)}"
             )

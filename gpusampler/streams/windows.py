@@ -61,7 +61,7 @@ class Window:
         kernel = sig.DrawWindows(
             out, positions, seed, domain, self.start, length, self._clusters, sig.Ids.of(order)
         )
-        backend.launch(kernel, out.numel(), work=(2 if self.ends is None else 8) * out.numel())
+        backend.launch(kernel, out.numel(), work=(2 if self.ends is None else 16) * out.numel())
 
     def _upload(self, backend: Backend) -> sig.Clusters:
         if self.ends is None or self.drawn is None:
