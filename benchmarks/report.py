@@ -54,7 +54,7 @@ def timing(result: Result | None) -> str:
 
 
 def table(title: str, header: str, rows: Iterable[Iterable[str]]) -> str:
-    lines = [header, "|".join(["---"] * (header.count("|") + 1)), *(" | ".join(row) for row in rows)]
+    lines = [header, " | ".join(["---"] * (header.count("|") + 1)), *(" | ".join(row) for row in rows)]
     return f"### {title}\n\n" + "".join(f"| {line} |\n" for line in lines)
 
 
