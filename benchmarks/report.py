@@ -165,7 +165,7 @@ def chart(rows: Rows, path: Path) -> None:
     bars = axes.barh(places, [speedup - 1 for speedup in speedups], 0.6, left=1, color=colours)
     axes.bar_label(bars, [f"{number(speedup)}x" for speedup in speedups], padding=4, fontsize=9)
     axes.set_yticks(places, [f"{each.row}\nbeside {each.peer}" for each in shown], fontsize=8)
-    axes.set(xscale="log", xlim=(min([1, *speedups]) / 3, max([1, *speedups]) * 6))
+    axes.set(xscale="log", xlim=(min([1, *speedups]) / 6, max([1, *speedups]) * 6))
     axes.set_xlabel("The peer's time over ours, on the CPU")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)

@@ -45,15 +45,10 @@ def test_the_wheel_runs_the_example_and_info(tmp_path, backend_name):
         "CUDA_VISIBLE_DEVICES": "",
         "GPUSAMPLER_BACKEND": "",
     }
-    script = """
-import runpy, sys, gpusampler
-from gpusampler.backends import sources
-backend = gpusampler.DistributedRandomSampler(3).backend
-print(sources.kernel_folder(), "__global__" in sources.inlined("cuda.cu"), backend)
-runpy.run_path(sys.argv.pop(1), run_name="__main__")
-"""
+    script = "from gpusampler.backends import sources as s; print(s.kernel_folder(), s.inlined('cuda.cu'))"
+    found = python("-c", script, **installed)
+    assert found.startswith(str(site / "gpusampler" / "_kernels"))
+    assert "__global__" in found
     example = [ROOT / "examples" / "curriculum_lm.py", "--steps", "3", "--sentences", "500"]
-    assert f"{site / 'gpusampler' / '_kernels'} True {backend_name}" in python(
-        "-c", script, *example, **installed
-    )
+    assert f"from the {backend_name} backend" in python(*example, **installed)
     assert ("not compiled" in python("-m", "gpusampler", "info", **installed)) == (backend_name == "numpy")
