@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from gpusampler import formats
+from gpusampler.formats.columns import asks_for_column
 
 MAX_VALUES = 2**40
 _DTYPES = {
@@ -34,7 +35,7 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
     if isinstance(value, np.ndarray | Tensor | range) and is_sized(value) and len(value) > MAX_VALUES:
         raise ValueError(f"{name} must have at most 2^40 values; found {len(value)}")
     if isinstance(value, str | os.PathLike):
-        tensor = formats.load_metric(value)
+        tensor = _from_file(name, value)
     elif isinstance(value, Tensor):
         tensor = value.detach()
     elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "__dlpack__"):
@@ -70,6 +71,15 @@ def _is_ready(tensor: Tensor) -> bool:
 def is_sized(thing: Any) -> bool:
     """Return whether `thing` is a collection with a length, rather than a number or text."""
     return isinstance(thing, Sized) and not isinstance(thing, str | bytes) and getattr(thing, "ndim", 1) != 0
+
+
+def _from_file(name: str, path: str | os.PathLike[str]) -> Tensor:
+    try:
+        return formats.load_metric(path)
+    except ValueError as error:
+        if not asks_for_column(error):
+            raise
+        raise ValueError(f"{error}. To name a column, give {name} as load_metric(path, column=...)") from None
 
 
 def _from_host(name: str, value: Any) -> Tensor:

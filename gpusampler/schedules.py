@@ -63,6 +63,7 @@ class Root(Schedule):
         self._start, self._end = exact(start), exact(end)
         self._degree = _degree(degree)
         self._whole = isinstance(start, int) and isinstance(end, int)
+        self._rounded_default = self._whole and increment is None
         span = abs(self._end - self._start)
         if increment is None:
             self._increment = Fraction(max(1, span // 100)) if self._whole or not span else span / 100

@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor
 
 from gpusampler.formats import load_metric
+from gpusampler.formats.columns import asks_for_column
 from gpusampler.formats.indexed import indexed_exists
 from gpusampler.schedules import Discrete, Linear, Root
 
@@ -78,7 +79,12 @@ def load_column(reference: str) -> tuple[str, Tensor]:
         path = os.path.expanduser(":".join(parts[:count]))
         if os.path.exists(path) or (Path(path).name and indexed_exists(Path(path))):
             column = ":".join(parts[count:]) or None
-            return column or Path(path).absolute().stem, load_metric(path, column)
+            try:
+                return column or Path(path).absolute().stem, load_metric(path, column)
+            except ValueError as error:
+                if asks_for_column(error):
+                    raise ValueError(f"{error}. Here, name a column as {path}:COLUMN") from None
+                raise
     return reference, load_metric(reference)
 
 

@@ -125,6 +125,8 @@ def load_config(path_or_dict: Any) -> Config:
     if checks.flag(curriculum.name("enabled"), curriculum.get("enabled", "true or false", False)):
         each = curriculum.section("curriculum_metrics")
         metrics = [_metric(each, name) for name in each.entries]
+    elif "curriculum_metrics" in curriculum.entries and "enabled" not in curriculum.entries:
+        warnings.warn(f"{curriculum.name('enabled')} is not set, so the sampler only shuffles", stacklevel=2)
     seed = top.integer("seed", 0, 2**64 - 1, 1234)
     return Config(seed, sampling.integer("num_epochs", 1, 2**61, 1000), metrics, document)
 

@@ -58,11 +58,10 @@ def choose(names: Sequence[str], numeric: Sequence[bool], column: str | None) ->
         raise BadFile(f"no column holds numbers; found {listing(names)}")
     found = [i for i in found if not is_row_label(names, i)] or found
     if len(found) > 1:
-        raise BadFile(
-            f"several columns hold numbers, so pass column= with one of {listing([names[i] for i in found])}"
-        )
+        choices = listing([names[i] for i in found])
+        raise BadFile(f"several columns hold numbers, so pass column= with one of {choices}")
     only = found[0]
-    if len(names) > 1 and (is_row_label(names, only) or _IDENTIFIER.fullmatch(plain(names[only]))):
+    if len(names) > 1 and is_row_id(names, only):
         raise BadFile(
             f"only {show(names[only])} holds numbers, and it looks like a row id, not a metric; "
             f"pass column= with one of {listing(names)}"
@@ -74,6 +73,16 @@ def is_row_label(names: Sequence[str], position: int) -> bool:
     """Tell whether a column is the index that pandas saves beside the data."""
     name = names[position]
     return bool(_ROW_LABEL.fullmatch(plain(name))) and (position == 0 or bool(name))
+
+
+def is_row_id(names: Sequence[str], position: int) -> bool:
+    """Tell whether a column's name says that it numbers the samples."""
+    return is_row_label(names, position) or bool(_IDENTIFIER.fullmatch(plain(names[position])))
+
+
+def asks_for_column(error: ValueError) -> bool:
+    """Tell whether naming a column would help, for callers that name it in another way."""
+    return re.search(r"pass column=|: column must name", str(error)) is not None
 
 
 def refuse_column(column: str | None, reason: str) -> None:

@@ -14,7 +14,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from .cells import decimal_mark, first_true, looks_numeric, mostly_numeric, to_numbers
-from .columns import BadFile, choose, parsed_as, refuse_column, show
+from .columns import BadFile, choose, is_row_id, is_row_label, parsed_as, plain, refuse_column, show
 from .layout import NO_DELIMITER, Layout, sniff
 from .rows import sample_rows
 from .text import read_text
@@ -83,6 +83,7 @@ def _read(path: Path, data: bytes, layout: Layout, column: str | None, *, quoted
             raise BadFile(f"{error}; if row {layout.first + 1} is the header, {advice}") from None
         raise
     _check_last_row(data, stop, layout, sample, values)
+    _warn_if_sorted(path, layout, sample, position)
     if column is None and layout.width == 1 and layout.rows_touching_header():
         warnings.warn(
             f"{path}: took row {layout.first}, {show(name)}, as the header and the text above it as a "
@@ -222,11 +223,31 @@ def _check_last_row(
     last = sample_rows(_last_line(data, stop), layout.delimiter, quoted=True)[0].cells
     if len(values) < 2 or len(last) != layout.width:
         return
-    for cell, cells in zip(last, sample, strict=True):
-        if _SUMMARY.fullmatch(cell):
+    for position, (cell, cells) in enumerate(zip(last, sample, strict=True)):
+        lacks_id = not cell and layout.header is not None and is_row_id(layout.names, position) and cells[0]
+        if _SUMMARY.fullmatch(cell) or lacks_id:
             with np.errstate(all="ignore"):
                 total = values[:-1].sum(dtype=np.float64)
                 sums_up = np.isclose(float(values[-1]), [total, total / (len(values) - 1)], rtol=1e-3).any()
-            if sums_up or "" in last or looks_numeric(cells[0]):
-                row = layout.first + len(values)
-                raise BadFile(f"row {row} ({show(cell)}) looks like a summary, not a sample; delete it")
+            if sums_up or (cell and ("" in last or looks_numeric(cells[0]))):
+                row, sign = layout.first + len(values), show(cell) if cell else "no id"
+                raise BadFile(f"row {row} ({sign}) looks like a summary, not a sample; delete it")
+
+
+def _warn_if_sorted(path: Path, layout: Layout, sample: list[list[str]], chosen: int) -> None:
+    """Warn if the first rows' ids are out of order, as they are once a spreadsheet has sorted the table."""
+    for position, cells in enumerate(sample):
+        name = layout.names[position]
+        # Not any "... id": a document's or a class's says nothing of the order of samples.
+        own = is_row_label(layout.names, position) or re.fullmatch(
+            r"(sample |row )?(id|idx|index)", plain(name)
+        )
+        if layout.header is None or position == chosen or not own:
+            continue
+        ids = [int(cell) for cell in cells if re.fullmatch(r"[0-9]{1,18}", cell)]
+        if ids != sorted(ids):
+            warnings.warn(
+                f"{path}: column {show(name)} is not in ascending order, but values are read in row order. "
+                "If it holds the samples' positions in the dataset, sort the rows by it",
+                stacklevel=5,
+            )

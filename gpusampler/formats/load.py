@@ -94,7 +94,7 @@ def _read(path: Path, column: str | None) -> NDArray[Any] | torch.Tensor:
         return read_delimited(path, column)
     raise BadFile(
         "the name must end in .npy, .npz, .pt, .bin, .idx, .parquet, .csv, .tsv, .txt or .jsonl; "
-        f"found {path.suffix!r}"
+        f"found {path.suffix!r}" + (", so save it as CSV" if suffix in (".xlsx", ".xls", ".ods") else "")
     )
 
 

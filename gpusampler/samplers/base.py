@@ -91,6 +91,8 @@ class BaseSampler(ABC):
         states.check_origin(state, self._kind)
         if differences := states.differences(state, self._config()):
             found = "; ".join(differences) + self._advice(state)
+            if any(each.startswith("data ") for each in differences):
+                found += ". Each array has a digest in data, in order of name; reuse the values of that run"
             raise ValueError(f"state is from other data or another configuration: {found}")
         return states.read_place(state, self._cursor.length, self._last_epoch)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from gpusampler.samplers.placement import Device, Placement
 from gpusampler.samplers.ranks import Ranks
 from gpusampler.samplers.stepped import ScheduledSampler
 from gpusampler.samplers.timeline import Row, Timeline
-from gpusampler.schedules import abridged, is_fixed
+from gpusampler.schedules import Root, abridged, is_fixed
 from gpusampler.streams.columns import Column, Source
 from gpusampler.streams.criteria import ByPercentile, ByValue
 from gpusampler.streams.curriculum import CurriculumStream, WeightedCurriculumStream
@@ -42,7 +43,10 @@ class Metric:
 
     def __init__(self, values: Any, schedule: Callable[[int], Number], *, by: str = "value") -> None:
         if not callable(schedule) or isinstance(schedule, type):
-            raise TypeError(f"schedule must be a Linear, Root or Discrete, or a callable; found {schedule!r}")
+            found = (
+                f"the class {schedule.__name__}" if isinstance(schedule, type) else type(schedule).__name__
+            )
+            raise TypeError(f"schedule must be a Linear, Root or Discrete, or a callable; found {found}")
         if not isinstance(by, str) or by not in _CRITERIA:
             raise ValueError(f'by must be "value" or "percentile"; found {by!r}')
         self._values = as_vector("values", values)
@@ -150,6 +154,9 @@ class CurriculumSampler(ScheduledSampler):
         ahead = [_ahead(*each) for each in named.items()] if self._timeline.feedback else []
         recipe = _Recipe(kinds, pace, self._timeline.changes, ahead, 7 if weights is None else 15)
         self._placement = Placement(device, sources, recipe)
+        for (name, metric), largest in zip(named.items(), self._placement.largest, strict=False):
+            if doubt := _doubt(metric, largest):
+                warnings.warn(f"metric {name!r} {doubt}", stacklevel=2)
 
     def difficulties(self, step: int) -> dict[str, Number]:
         """Return each metric's difficulty at a step, to truncate sequences by, say."""
@@ -195,6 +202,25 @@ def _named(metrics: Any) -> dict[str, Metric]:
     if len(set(lengths.values())) > 1:
         raise ValueError(f"metrics must all have one value for each sample; found the lengths {lengths}")
     return dict(metrics)
+
+
+def _doubt(metric: Metric, largest: Number) -> str | None:
+    """Return why a schedule, though valid, was probably meant in other units."""
+    schedule = metric._schedule
+    if not is_fixed(schedule) or not isinstance(schedule, Root) or schedule._start == schedule._end:
+        return None
+    low, high = sorted([schedule._start, schedule._end])
+    if metric._by == "percentile":
+        return (
+            f"never admits more than {float(high):g}%: percentiles run from 0 to 100" if high <= 1 else None
+        )
+    if low >= largest:
+        return f'admits every sample from the start, as its largest value is {largest}; try by="percentile"'
+    if metric._values.is_floating_point() and schedule._rounded_default and high - low < 10:
+        return (
+            f"has float values, but {schedule} moves only by whole numbers; give float ends, or an increment"
+        )
+    return None
 
 
 def _ahead(name: str, metric: Metric) -> list[tuple[int, Number]]:

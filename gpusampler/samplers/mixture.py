@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset, Dataset
 
 from gpusampler import checks
 from gpusampler.arrays import as_vector, is_sized
@@ -59,7 +60,8 @@ class MixtureSampler(ScheduledSampler):
     sample a source, and over whole epochs no sample gets two views ahead of another in its source.
 
     Args:
-        sizes: The number of samples in each source, or the datasets themselves.
+        sizes: The number of samples in each source, or the datasets themselves: a list, a dict by name, or
+            a `ConcatDataset`. With a dict, `weights` may be one too.
         weights: One for each source; by default their sizes. To change them as training goes, pass a
             `Discrete` of such lists, or any other callable of the step that all ranks agree on.
         temperature: Shares are `weights ** (1 / temperature)`, normalised. Above 1 evens them out.
@@ -85,6 +87,9 @@ class MixtureSampler(ScheduledSampler):
         device: Device = None,
     ) -> None:
         labelled = sizes if isinstance(sizes, _Classes) else None
+        if isinstance(sizes, Mapping):
+            weights = _by_name(weights, list(sizes))
+            sizes = list(sizes.values())
         sizes = labelled.sizes if labelled else _sizes(sizes)
         n = checks.integer("the sum of sizes", sum(sizes), 1, MAX_SAMPLES)
         super().__init__(
@@ -117,8 +122,7 @@ class MixtureSampler(ScheduledSampler):
         names, numbers = _numbered(labels)
         vector = as_vector("labels", numbers)
         classes, sizes = mixture.count_classes(vector)
-        if isinstance(weights, Mapping) or (hasattr(weights, "value_counts") and hasattr(weights, "items")):
-            weights = _by_class(dict(weights.items()), names or classes)
+        weights = _by_name(weights, names or classes)
         return cls(_Classes(Source("labels", vector), classes, sizes), weights, **options)
 
     def _config(self) -> dict[str, Any]:
@@ -126,6 +130,10 @@ class MixtureSampler(ScheduledSampler):
 
 
 def _sizes(sizes: Any) -> list[int]:
+    if isinstance(sizes, ConcatDataset):
+        sizes = sizes.datasets
+    elif isinstance(sizes, Dataset):
+        raise TypeError(f"sizes must be a list of sizes or of datasets; found one {type(sizes).__name__}")
     if isinstance(sizes, list | tuple):
         found = [each if isinstance(each, int) or not is_sized(each) else len(each) for each in sizes]
     else:
@@ -149,12 +157,16 @@ def _numbered(labels: Any) -> tuple[list[str], Any]:
     return names.tolist(), places
 
 
-def _by_class(weights: dict[Any, Any], classes: Sequence[Any]) -> list[Any]:
-    if strangers := weights.keys() ^ set(classes):
+def _by_name(weights: Any, sources: Sequence[Any]) -> Any:
+    """Return a dict or a pandas Series of weights as a list in the sources' order, and others as they are."""
+    if not isinstance(weights, Mapping) and not (hasattr(weights, "iloc") and hasattr(weights, "items")):
+        return weights
+    named = dict(weights.items())
+    if strangers := named.keys() ^ set(sources):
         raise ValueError(
-            f"weights must have exactly the classes as keys; they differ in {list(strangers)[:5]}"
+            f"weights must have exactly the sources as keys; they differ in {list(strangers)[:5]}"
         )
-    return [weights[each] for each in classes]
+    return [named[each] for each in sources]
 
 
 def _weights(sizes: list[int], step: int, results: list[Any]) -> Row:

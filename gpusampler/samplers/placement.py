@@ -11,6 +11,7 @@ import torch
 
 from gpusampler import backends
 from gpusampler.backends import Backend, forks
+from gpusampler.checks import Number
 from gpusampler.samplers.frozen import Frozen
 from gpusampler.streams.columns import Column, Source
 
@@ -55,6 +56,8 @@ class Placement(Generic[S]):
         self._stream: S | None = None
         self._generation = forks.generation
         self._digests: list[int] | None = None
+        self.largest: list[Number] = []
+        """The largest value of each array."""
         self._builder = threading.get_ident()
         self._home = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         if not self._undecided():
@@ -153,6 +156,7 @@ class Placement(Generic[S]):
             if column.digest != digest:
                 raise RuntimeError(f"{column.name} changed after the sampler was built; pass it a copy")
         self._digests = [column.digest for column in columns]
+        self.largest = [column.value_of(column.most) for column in columns]
         return columns
 
     def _after_fork(self) -> None:

@@ -168,7 +168,7 @@ class ScheduledSampler(SteppedSampler):
         while done < count:
             step, within = divmod(first + done * self._round, self._step_size)
             self._timeline.reach(step, self._follow)
-            left = (self._step_size - within) // self._round
+            left = min((self._step_size - within) // self._round, count - done)
             block = readahead.start_block(
                 self._stream(), draw, done * self._batch_size, left * self._batch_size
             )

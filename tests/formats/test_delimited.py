@@ -216,3 +216,18 @@ def test_faults_far_into_a_file_are_found_in_their_row(write):
     assert load_metric(write("a.csv", head + "x,0.5\n")).tolist() == [*range(n), 0.5]
     assert f"row {n + 2}, column 'n': 'oops'" in refusal(write("a.csv", head + "x,oops\nx,1\n"))
     assert f"row {n + 2} has 3 cells" in refusal(write("a.csv", head + "x,1,2\nx,1\n"))
+
+
+@pytest.mark.parametrize(
+    ("header", "warns"), [("id", True), ("", True), ("Sample_Index", True), ("doc_id", False)]
+)
+def test_a_table_that_was_sorted_by_its_values_warns(tmp_path, recwarn, header, warns):
+    (tmp_path / "sorted.csv").write_text(f"{header},loss\n2,0.1\n0,0.5\n1,0.9\n")
+    assert load_metric(tmp_path / "sorted.csv", "loss").tolist() == [0.1, 0.5, 0.9]
+    assert ["not in ascending order" in str(each.message) for each in recwarn] == [True] * warns
+
+
+def test_a_total_with_no_label_is_refused(tmp_path):
+    (tmp_path / "sum.csv").write_text("id,loss\n0,1.5\n1,2.25\n2,4\n,7.75\n")
+    with pytest.raises(ValueError, match=r"row 5 \(no id\) looks like a summary"):
+        load_metric(tmp_path / "sum.csv", "loss")

@@ -262,3 +262,19 @@ def test_a_subclass_that_overrides_the_call_is_obeyed(backend):
 def test_a_fixed_schedule_beside_feedback_is_checked_at_construction(backend, fixed, message):
     with pytest.raises(ValueError, match=message):
         CurriculumSampler({"fixed": fixed, "live": Metric(IDS, lambda step: 999)}, batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "by", "message"),
+    [
+        (Linear(0.1, 1.0, 10), "percentile", "more than 1%: percentiles run from 0 to 100"),
+        (Linear(20, 100, 10), "value", "every sample from the start, as its largest value is 0.999"),
+        (Linear(0, 1, 10), "value", "moves only by whole numbers"),
+        (Linear(0, 1, 10, increment=1), "value", None),
+        (Linear(0.0, 1.0, 10), "value", None),
+        (Linear(20, 100, 10), "percentile", None),
+    ],
+)
+def test_a_ramp_in_the_wrong_units_warns(backend, recwarn, schedule, by, message):
+    CurriculumSampler(Metric(IDS / 1000, schedule, by=by), batch_size=4)
+    assert [message in str(each.message) for each in recwarn] == [True] * bool(message)

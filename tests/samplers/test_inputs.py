@@ -105,3 +105,9 @@ def test_large_ints_and_bools_stay_exact():
 def test_errors(make, error, message):
     with pytest.raises(error, match=message):
         Metric(make(), Linear(0, 1, 1))
+
+
+def test_a_path_that_needs_a_column_says_how_to_name_it(tmp_path):
+    np.savez(tmp_path / "two.npz", a=[1], b=[2])
+    with pytest.raises(ValueError, match=r"'a', 'b'\. To name a column, give values as load_metric"):
+        Metric(tmp_path / "two.npz", Linear(0, 1, 1))

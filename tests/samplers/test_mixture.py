@@ -184,5 +184,14 @@ def test_class_weights_by_name(backend):
         ids = flat(MixtureSampler.from_labels(labels, weights, batch_size=100))
         assert sum(index >= 90 for index in ids) == 90
     assert set(flat(MixtureSampler.from_labels([5, 3], {5: 1, 3: 0}, batch_size=4))) == {0}
-    with pytest.raises(ValueError, match=r"exactly the classes as keys; they differ in \['cat'\]"):
+    with pytest.raises(ValueError, match=r"exactly the sources as keys; they differ in \['cat'\]"):
         MixtureSampler.from_labels(labels, {"dog": 1}, batch_size=4)
+
+
+def test_sources_by_name_or_as_a_concat_dataset(backend):
+    expected = list(MixtureSampler([9, 3], [1, 2], batch_size=4))
+    assert list(MixtureSampler({"web": 9, "code": 3}, {"code": 2, "web": 1}, batch_size=4)) == expected
+    joined = torch.utils.data.ConcatDataset([range(1, 10), range(1, 4)])
+    assert list(MixtureSampler(joined, [1, 2], batch_size=4)) == expected
+    with pytest.raises(TypeError, match="found one Subset"):
+        MixtureSampler(torch.utils.data.Subset(joined, [0, 1]), batch_size=4)
