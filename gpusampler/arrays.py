@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence, Sized
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,9 @@ from torch.utils import dlpack
 
 from gpusampler import formats
 from gpusampler.formats.columns import asks_for_column
+from gpusampler.formats.exact import DTYPES, Inexact, without_rounding
 
 MAX_VALUES = 2**40
-_DTYPES = {
-    torch.bool,
-    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
-    *(torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-}
 
 
 def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
@@ -46,7 +41,7 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
     else:
         tensor = _from_host(name, value)
 
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in DTYPES:
         raise TypeError(f"{name} must hold ints, or floats of 16 to 64 bits; found {tensor.dtype}")
     if tensor.dim() == 0 or tensor.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} must have shape [n] or [n, 1]; found {list(tensor.shape)}")
@@ -63,7 +58,7 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
 
 
 def _is_ready(tensor: Tensor) -> bool:
-    plain = tensor.layout is torch.strided and tensor.dtype in _DTYPES and not tensor.is_neg()
+    plain = tensor.layout is torch.strided and tensor.dtype in DTYPES and not tensor.is_neg()
     reachable = plain and (tensor.is_cpu or tensor.is_cuda) and tensor.stride() == (1,)
     return reachable and tensor.numel() <= MAX_VALUES and tensor.data_ptr() % tensor.element_size() == 0
 
@@ -93,8 +88,18 @@ def _from_host(name: str, value: Any) -> Tensor:
         raise ValueError(f"{name} must be an array with one number a sample: {error}") from None
     if array.ndim == 0:
         raise TypeError(f"{name} must be an array, a list or a path; found {type(value).__name__}")
-    if array.dtype.kind in "fO" and isinstance(value, list | tuple):
-        array = _without_rounding(name, value, array)
+    if isinstance(value, list | tuple):
+        try:
+            array = without_rounding(value, array)
+        except Inexact as error:
+            if error.only_ints:
+                raise ValueError(
+                    f"{name} must fit int64 or uint64; found {min(value)} to {max(value)}"
+                ) from None
+            raise ValueError(
+                f"{name} mixes floats with {value[error.index]} at index {error.index}, which no float holds "
+                "exactly; pass only ints, or only floats"
+            ) from None
     if array.dtype.kind not in "buif" or array.dtype.itemsize > 8:
         raise TypeError(f"{name} must hold ints, or floats of 16 to 64 bits; found {_stranger(array)}")
     # By size, since torch knows only one of NumPy's two names for a 64-bit int.
@@ -105,22 +110,6 @@ def _from_host(name: str, value: Any) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
-
-
-def _without_rounding(name: str, values: Sequence[Any], array: Any) -> Any:
-    """NumPy silently makes floats of a list whose ints share no signed type, or stand among floats."""
-    if values and all(isinstance(each, int) for each in values):
-        if min(values) < 0 or max(values) >= 2**64:
-            raise ValueError(f"{name} must fit int64 or uint64; found {min(values)} to {max(values)}")
-        return np.array(values, np.uint64)
-    if array.dtype == np.float64 and array.ndim == 1:
-        for index in np.flatnonzero(np.abs(array) >= 2**53).tolist():
-            if isinstance(values[index], int | np.integer) and int(values[index]) != int(array[index]):
-                raise ValueError(
-                    f"{name} mixes floats with {values[index]} at index {index}, which no float holds "
-                    "exactly; pass only ints, or only floats"
-                )
-    return array
 
 
 def _refuse_missing(name: str, value: Any) -> None:

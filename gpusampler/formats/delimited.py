@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +15,19 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from .cells import decimal_mark, first_true, looks_numeric, mostly_numeric, to_numbers
-from .columns import BadFile, choose, is_row_id, is_row_label, parsed_as, plain, refuse_column, show
+from .columns import BadFile, choose, is_row_id, parsed_as, refuse_column, show
+from .doubts import first_value_doubts, header_doubts, order_doubts
 from .layout import NO_DELIMITER, Layout, sniff
 from .rows import sample_rows
 from .text import read_text
 
 _SUMMARY = re.compile(r"(grand )?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
+
+
+class _Reading(NamedTuple):
+    values: NDArray[Any]
+    doubts: list[str]  # to warn of, if this reading is the one returned
+    joins_lines: bool  # whether a quoted cell spans lines
 
 
 def read_delimited(path: Path, column: str | None) -> NDArray[Any]:
@@ -29,20 +37,35 @@ def read_delimited(path: Path, column: str | None) -> NDArray[Any]:
         data = b"#\n" + data[hint.end() :]
     layout = sniff(data, column, quoted=True)
     try:
-        return _read(path, data, layout, column, quoted=True)
-    except BadFile as error:
-        # Many TSV writers never quote, so their text can hold any quotation marks. Without quoting each
-        # line is a row and must have every cell, so this cannot merge rows.
-        if b'"' in data and b"\t" in data:
-            try:
-                if (layout := sniff(data, column, quoted=False)).delimiter == "\t":
-                    return _read(path, data, layout, column, quoted=False)
-            except BadFile:
-                pass
-        raise error
+        reading = _read(data, layout, column, quoted=True)
+    except BadFile:
+        if (unquoted := _read_unquoted(data, column)) is None:
+            raise
+        reading = unquoted
+    unquoted = _read_unquoted(data, column) if reading.joins_lines else None
+    if unquoted is not None and len(unquoted.values) != len(reading.values):
+        raise BadFile(
+            f"it is ambiguous: it has {len(reading.values)} rows if quotation marks enclose cells that "
+            f"span lines, and {len(unquoted.values)} if they are plain text; save it as CSV or Parquet"
+        )
+    for doubt in reading.doubts:
+        warnings.warn(f"{path}: {doubt}", stacklevel=4)
+    return reading.values
 
 
-def _read(path: Path, data: bytes, layout: Layout, column: str | None, *, quoted: bool) -> NDArray[Any]:
+def _read_unquoted(data: bytes, column: str | None) -> _Reading | None:
+    """Read a TSV whose writer never quotes, so that its text can hold any quotation marks, if it can be one.
+
+    Each line is then a row and must have every cell, so this cannot merge rows.
+    """
+    if b'"' in data and b"\t" in data:
+        with contextlib.suppress(BadFile):
+            if (layout := sniff(data, column, quoted=False)).delimiter == "\t":
+                return _read(data, layout, column, quoted=False)
+    return None
+
+
+def _read(data: bytes, layout: Layout, column: str | None, *, quoted: bool) -> _Reading:
     start = layout.rows[layout.first].offset if layout.first < len(layout.rows) else len(data)
     stop = _end_of_values(data, start, layout.delimiter)
     if stop == start:
@@ -64,7 +87,8 @@ def _read(path: Path, data: bytes, layout: Layout, column: str | None, *, quoted
         if quoted:  # a stray quotation mark is the likelier cause
             _check_quotes(data, start, stop, layout.delimiter)
         raise
-    if quoted and (len(cells) != data.count(b"\n", start, stop) + 1 or _ends_in_quote(data, stop, layout)):
+    joins_lines = quoted and len(cells) != data.count(b"\n", start, stop) + 1
+    if joins_lines or (quoted and _ends_in_quote(data, stop, layout)):
         _check_quotes(data, start, stop, layout.delimiter)
     if layout.width == 1:
         _check_one_column(cells, layout)
@@ -83,14 +107,12 @@ def _read(path: Path, data: bytes, layout: Layout, column: str | None, *, quoted
             raise BadFile(f"{error}; if row {layout.first + 1} is the header, {advice}") from None
         raise
     _check_last_row(data, stop, layout, sample, values)
-    _warn_if_sorted(path, layout, sample, position)
-    if column is None and layout.width == 1 and layout.rows_touching_header():
-        warnings.warn(
-            f"{path}: took row {layout.first}, {show(name)}, as the header and the text above it as a "
-            f"title. Pass column={show(name)} to confirm that it is not a broken first value",
-            stacklevel=4,
-        )
-    return values
+    doubts = [
+        *first_value_doubts(layout, sample[position], position, values),
+        *order_doubts(layout, sample, position),
+        *(header_doubts(layout, name) if column is None else ()),
+    ]
+    return _Reading(values, doubts, joins_lines)
 
 
 def _choose(layout: Layout, sample: list[list[str]], column: str | None) -> int:
@@ -200,15 +222,9 @@ def _check_quotes(data: bytes, start: int, stop: int, delimiter: str) -> None:
 
 
 def _check_one_column(cells: Any, layout: Layout) -> None:
-    """Raise on the forms of a single column that have a second reading."""
+    """Raise if a single column could be several, with spaces between them."""
     assert layout.delimiter == NO_DELIMITER
-    top, *rest = layout.columns(layout.first)[0]
-    if layout.header is None and top == "0" and rest and all(re.search(r"[.e]", cell) for cell in rest):
-        raise BadFile(
-            f"row {layout.first + 1}: '0' above floats could be a value, or the header that pandas gives an "
-            "unnamed column; add a header if it is a value, or else pass column='0'"
-        )
-    spaced = any(re.search(r"\d +\d", cell) for cell in (top, *rest))
+    spaced = any(re.search(r"\d +\d", cell) for cell in layout.columns(layout.first)[0])
     if spaced and (row := first_true(pc.match_substring_regex(cells, r"^[-+\d.,e ]*\d +\d"))) is not None:
         raise BadFile(
             f"row {layout.first + row + 1}: the space could separate thousands or columns; "
@@ -232,22 +248,3 @@ def _check_last_row(
             if sums_up or (cell and ("" in last or looks_numeric(cells[0]))):
                 row, sign = layout.first + len(values), show(cell) if cell else "no id"
                 raise BadFile(f"row {row} ({sign}) looks like a summary, not a sample; delete it")
-
-
-def _warn_if_sorted(path: Path, layout: Layout, sample: list[list[str]], chosen: int) -> None:
-    """Warn if the first rows' ids are out of order, as they are once a spreadsheet has sorted the table."""
-    for position, cells in enumerate(sample):
-        name = layout.names[position]
-        # Not any "... id": a document's or a class's says nothing of the order of samples.
-        own = is_row_label(layout.names, position) or re.fullmatch(
-            r"(sample |row )?(id|idx|index)", plain(name)
-        )
-        if layout.header is None or position == chosen or not own:
-            continue
-        ids = [int(cell) for cell in cells if re.fullmatch(r"[0-9]{1,18}", cell)]
-        if ids != sorted(ids):
-            warnings.warn(
-                f"{path}: column {show(name)} is not in ascending order, but values are read in row order. "
-                "If it holds the samples' positions in the dataset, sort the rows by it",
-                stacklevel=5,
-            )

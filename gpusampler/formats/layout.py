@@ -39,13 +39,15 @@ class Layout:
         self._numbers_start = next((i for i, row in enumerate(rows) if self._holds_values(row)), len(rows))
 
         named = None if column is None else self._named_header(column)
-        self.header = self._likely_header(barred) if named is None else named
+        self._is_named = named is not None
+        self._candidates = [] if self._is_named else self._possible_headers(barred)
+        self.header = self._likely_header() if named is None else named
         if self.header is None:
             self.first = next((i for i, row in enumerate(rows) if not row.is_comment), len(rows))
         else:
             self.first = self.header + 1
         fits = [self._holds_values(row) for row in rows[self.first :] if row.reach]
-        self.merit = (named is not None, sum(fits) + (self.header is not None), -fits.count(False))
+        self.merit = (self._is_named, sum(fits) + (self.header is not None), -fits.count(False))
 
     @property
     def names(self) -> list[str]:
@@ -70,10 +72,8 @@ class Layout:
         found = [i for i, row in enumerate(rows) if self._fits(row) and wanted in map(plain, row.names)]
         return min(found, key=lambda i: (rows[i].reach < self._reach, rows[i].is_comment), default=None)
 
-    def _likely_header(self, barred: Container[int]) -> int | None:
+    def _possible_headers(self, barred: Container[int]) -> list[int]:
         rows, start = self.rows, self._numbers_start
-        if self.width > 1 and rows[start:] and rows[start].cells == ["", *map(str, range(self.width - 1))]:
-            return start  # pandas numbers the columns that have no name
         numeric = [mostly_numeric(cells) for cells in self.columns(start)]
 
         def could_be_header(row: Row) -> bool:
@@ -84,12 +84,34 @@ class Layout:
             fits = self._fits(row) and row.offset not in barred
             return fits and not broken and (names_numbers or not any(numeric))
 
-        found = [i for i, row in enumerate(rows[:start]) if could_be_header(row)]
-        found = [i for i in found if not rows[i].is_comment] or found[-1:]
+        return [i for i, row in enumerate(rows[:start]) if could_be_header(row)]
+
+    def _likely_header(self) -> int | None:
+        rows = self.rows
+        found = [i for i in self._candidates if not rows[i].is_comment]
+        if self._numbers_its_columns() and not any(rows[i].reach >= self._reach for i in found):
+            return self._numbers_start
+        found = found or self._candidates[-1:]
         if not found:
             return None
         found = [i for i in found if i >= self._paragraph_start(found[-1])]
         return next((i for i in found if not self._is_title(rows[i])), found[-1])
+
+    def _numbers_its_columns(self) -> bool:
+        """Tell whether the first row of numbers is the header that pandas gives columns with no name."""
+        start, numbers = self._numbers_start, [str(i) for i in range(self.width)]
+        if self.width == 1 or start == len(self.rows):
+            return False
+        cells = self.rows[start].cells
+        if cells == numbers:  # saved without the index: only text below shows that these are no values
+            return any(below and not mostly_numeric(below) for below in self.columns(start + 1))
+        return cells == ["", *numbers[:-1]]
+
+    @property
+    def has_rival_header(self) -> bool:
+        """Tell whether a row that was skipped as a title would do as the header too."""
+        above = [self.rows[i] for i in self._candidates if i < (self.header or 0)]
+        return any(row.reach >= self._reach and not row.is_comment for row in above)
 
     def _is_title(self, row: Row) -> bool:
         return row.reach < self._reach if self._reach > 1 else len(row.cells[0].split()) > 1
@@ -103,7 +125,8 @@ class Layout:
         return [row for row in self.rows[self._paragraph_start(header) : header] if not row.is_comment]
 
     def check_skipped_rows(self) -> None:
-        """Raise if a row above the header could be one of values."""
+        """Raise if a row that is not read could be one of values."""
+        self._check_comments()
         touching = self.rows_touching_header()
         for number, row in enumerate(self.rows[: self.header or 0], 1):
             only_numbers = row.reach and all(looks_numeric(cell) for cell in row.cells if cell)
@@ -111,6 +134,20 @@ class Layout:
                 raise BadFile(
                     f"row {self.first} ({show(' '.join(self.names))}) is text among numbers: it cannot be "
                     f"the header, since row {number} above it holds values"
+                )
+
+    def _check_comments(self) -> None:
+        """With no header below it, "# Intro,0.5" is as likely a sample whose text starts with "#"."""
+        numeric = [i for i, cells in enumerate(self.columns(self.first)) if mostly_numeric(cells)]
+        if self._is_named or 0 in numeric:
+            return
+        start = self.header or 0
+        for number, row in enumerate(self.rows[start : self.first], start + 1):
+            cells = [row.cells[i] for i in numeric] if len(row.cells) == self.width else []
+            if row.is_comment and cells and all(looks_numeric(cell) or is_missing(cell) for cell in cells):
+                raise BadFile(
+                    f"row {number} ({show(' '.join(row.cells))}) could be a comment or a sample; "
+                    "add a header, below the comments and above the samples"
                 )
 
 

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +21,7 @@ from .cells import first_true, to_numbers, to_numpy
 from .columns import BadFile, choose, listing, parsed_as, plain, reading, show
 
 _NUMBERED = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)(.*)")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 _SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 
 
@@ -28,6 +34,7 @@ def read_shards(shards: list[Path], column: str | None) -> NDArray[Any]:
     """Read one column of every shard, in the order of the numbers in their names: 2 comes before 10."""
     shards = sorted(shards, key=_natural_order)
     _check_series(shards)
+    doubts = [*_check_gaps(shards), *_order_doubts(shards)]
     parts, names = {}, set()
     for shard in shards:
         with reading(shard):
@@ -35,7 +42,10 @@ def read_shards(shards: list[Path], column: str | None) -> NDArray[Any]:
             names.add(plain(name))
             if len(names) > 1:
                 raise BadFile(f"its numbers are in {show(name)}, unlike those of the shards before it")
-    return _join(parts)
+    values = _join(parts)
+    for doubt in doubts:
+        warnings.warn(f"{shards[0].parent}: {doubt}", stacklevel=5)
+    return values
 
 
 def _read_column(path: Path, column: str | None) -> tuple[str, NDArray[Any]]:
@@ -115,3 +125,43 @@ def _check_series(shards: list[Path]) -> None:
                 f"the names say that there are {total} shards, each once; found {len(numbers)}: "
                 f"{listing([shard.name for shard in shards])}"
             )
+
+
+def _order_doubts(shards: list[Path]) -> Iterator[str]:
+    """Yield a warning if other readers, which sort names as text, give the rows in another order."""
+    for first, second in pairwise(shard.name for shard in shards):
+        if first > second:
+            yield (
+                f"read {first!r} before {second!r}, in numeric order, but pyarrow and Hugging Face datasets "
+                "sort names as text and give the rows in another order. Pad the numbers with zeros, here and "
+                "in the dataset, so that both orders agree"
+            )
+            return
+
+
+def _check_gaps(shards: list[Path]) -> Iterator[str]:
+    """Raise if names that differ in one number skip one, or yield a warning if their writer may do that."""
+    families: dict[tuple[bool, tuple[str, ...]], dict[tuple[int, ...], str]] = defaultdict(dict)
+    for shard in shards:
+        # Spark counts partitions before its UUID, and the files of each partition after it.
+        stem, *after = _UUID.split(shard.name)
+        pieces = re.split(r"([0-9]+)", stem)
+        families[bool(after), tuple(pieces[::2])][tuple(map(int, pieces[1::2]))] = shard.name
+
+    for (has_uuid, _), family in families.items():
+        varying = [numbers for numbers in zip(*family, strict=True) if len(set(numbers)) > 1]
+        if len(varying) != 1:
+            continue
+        names = dict(zip(varying[0], family.values(), strict=True))
+        numbers = sorted(names)
+        step = math.gcd(*numbers)
+        step = step if step >= 100 else 1  # names can count rows: 0, 1000, 2000
+        counts_shards = step == 1 and numbers[0] < 1000  # rather than rows, years or dates
+        if counts_shards and numbers[0] > 1:
+            yield f"the numbers start at {names[numbers[0]]!r}; check that no shard is missing before it"
+        if gap := next(((low, high) for low, high in pairwise(numbers) if high - low > step), None):
+            where = f"between {names[gap[0]]!r} and {names[gap[1]]!r}"
+            if counts_shards and not has_uuid:
+                raise BadFile(f"a shard is missing {where}; restore it, or renumber the shards if none is")
+            reason = "Spark skips those of empty partitions, but " * has_uuid
+            yield f"the names skip a number {where}; {reason}check that no shard is missing"

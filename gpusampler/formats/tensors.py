@@ -9,16 +9,13 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from .arrays import check_shape, is_column
 from .columns import BadFile, choose, parsed_as, refuse_column
+from .exact import DTYPES, Inexact, without_rounding
 
-_DTYPES = {
-    *(torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
-}
 _NOT_PLAIN = (
     "it is damaged, or holds more than tensors and plain numbers (a NumPy array, say). Other objects are "
     "never unpickled, since that can run code; save a tensor"
@@ -76,7 +73,7 @@ def _is_numeric(value: Any) -> bool:
 def _check_tensor(tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
         raise BadFile("the tensor must be dense and hold its values; found a sparse, nested or meta one")
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in DTYPES:
         raise BadFile(f"values must be ints or floats; found {tensor.dtype}")
 
 
@@ -96,11 +93,11 @@ def _from_list(items: list[Any] | tuple[Any, ...]) -> torch.Tensor:
 
     if len(dtypes) == 1 and None not in dtypes:
         return torch.tensor(numbers, dtype=dtypes.pop(), device="cpu")
-    if all(isinstance(number, int) for number in numbers):
-        for dtype, low, high in ((torch.int64, -(2**63), 2**63), (torch.uint64, 0, 2**64)):
-            if low <= min(numbers) and max(numbers) < high:
-                return torch.tensor(numbers, dtype=dtype, device="cpu")
-    for row, number in enumerate(numbers):
-        if isinstance(number, int) and (number.bit_length() > 1023 or float(number) != number):
-            raise BadFile(f"row {row}: no 64-bit type holds both this integer, exactly, and the other values")
-    return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    try:
+        array = without_rounding(numbers, np.array(numbers))
+    except Inexact as error:
+        raise BadFile(
+            f"row {error.index}: no 64-bit type holds both this integer, exactly, and the other values"
+        ) from None
+    wide = np.dtype({"f": "f8", "u": "u8"}.get(array.dtype.kind, "i8"))
+    return torch.from_numpy(array.astype(wide, copy=False).view(wide))

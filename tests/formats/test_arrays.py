@@ -126,6 +126,8 @@ def test_choosing_among_named_arrays(tmp_path, suffix):
         ([2**53 + 1, -1], torch.int64, [2**53 + 1, -1]),
         ((2**63, 1), torch.uint64, [2**63, 1]),
         ([0.1, 2], torch.float64, [0.1, 2.0]),
+        ([0.5, 2**70], torch.float64, [0.5, 2.0**70]),
+        ([2**63], torch.uint64, [2**63]),
     ],
 )
 def test_what_people_pass_to_torch_save(tmp_path, content, dtype, values):
@@ -155,6 +157,8 @@ class Calls:
         ([1, None], "row 1 must be a number"),
         ([torch.ones(2)], "torch.cat"),
         ([0.5, 2**53 + 1], "row 1: no 64-bit type"),
+        ([0.5, 2**70 + 1], "row 1: no 64-bit type"),
+        ([-1, 2**63 + 1], "row 1: no 64-bit type"),
         ([], "no values"),
         ("text", "found str"),
         (np.arange(3), "never unpickled"),

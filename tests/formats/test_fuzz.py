@@ -29,7 +29,7 @@ SPLICES = [
     ),
 ]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*as the header")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(as the header|was read as a value)")
 
 
 def saved(save):

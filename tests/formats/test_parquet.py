@@ -64,7 +64,8 @@ def test_shards_are_read_in_numeric_order(write, tmp_path):
         save(tmp_path / f"part-{i}.parquet", n=pa.array([i] * (i % 3), pa.int8() if i < 5 else pa.int32()))
     for name in ("_SUCCESS", "._part-0.parquet", "README.md"):
         write(name, "not data")
-    values = load_metric(tmp_path)
+    with pytest.warns(UserWarning, match="'part-9.parquet' before 'part-10.parquet'.*Pad the numbers"):
+        values = load_metric(tmp_path)
     assert (values.dtype, values.tolist()) == (torch.int32, [i for i in range(12) for _ in range(i % 3)])
     write("part-4.parquet", (tmp_path / "part-4.parquet").read_bytes()[:-5])
     assert "part-4.parquet: truncated" in refusal(tmp_path)
@@ -75,6 +76,8 @@ def test_shards_are_read_in_numeric_order(write, tmp_path):
     [
         (["train-00000-of-00003", "train-00002-of-00003"], "there are 3 shards, each once; found 2"),
         (["train-00000-of-00001", "test-00000-of-00001"], "several datasets or splits"),
+        (["part-2", "part-0", "part-1", "part-4"], "missing between 'part-2.parquet' and 'part-4.parquet'"),
+        (["v2_001_0", "v2_003_0", "extra"], "missing between 'v2_001_0.parquet' and 'v2_003_0.parquet'"),
         (["train", "validation"], "several datasets or splits"),
         (["a", "more/b"], "more shards in 'more'"),
     ],
@@ -95,3 +98,43 @@ def test_shards_must_agree(tmp_path):
     assert "would round" in refusal(tmp_path)
     save(first, other=[1])
     assert "unlike those of the shards before it" in refusal(tmp_path)
+
+
+SPARK = "part-{:05}-3f2b8c1e-9a4d-4e07-b512-0c6d7e8f9a10-c{:03}.snappy"
+
+
+def save_shards(folder, names):
+    for i, name in enumerate(names):
+        save(folder / f"{name}.parquet", n=[i])
+    return list(range(len(names)))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"part-{i:02}" for i in range(12)],
+        ["part-1", "part-2"],
+        ["rows-0000", "rows-1000", "rows-2000"],
+        ["2023", "2024"],
+        ["2023-12", "2024-01"],
+        [SPARK.format(0, 0), SPARK.format(0, 1), SPARK.format(1, 0)],
+    ],
+)
+def test_whole_folders_load_silently_in_the_order_of_pyarrow(tmp_path, names):
+    rows = save_shards(tmp_path, names)
+    assert load_metric(tmp_path).tolist() == pq.read_table(tmp_path)["n"].to_pylist() == rows
+
+
+@pytest.mark.parametrize(
+    ("names", "doubt"),
+    [
+        ([SPARK.format(0, 0), SPARK.format(0, 1), SPARK.format(2, 0)], "Spark skips"),
+        (["rows-0000", "rows-1000", "rows-3000"], "skip a number between 'rows-1000"),
+        (["20240131", "20240201"], "skip a number"),
+        (["part-2", "part-3"], "start at 'part-2.parquet'"),
+    ],
+)
+def test_gaps_that_a_writer_may_have_left_warn(tmp_path, names, doubt):
+    rows = save_shards(tmp_path, names)
+    with pytest.warns(UserWarning, match=doubt):
+        assert load_metric(tmp_path).tolist() == rows
