@@ -69,8 +69,11 @@ def _global_batch(config: Config, micro: int | None, accumulation: int | None, r
         value = config.document.get(key)
         return None if value in (None, "auto") else checks.integer(key, value, 1)
 
-    total = None if micro or accumulation else stated(_TOTAL)
+    given = {key: size for key, size in ((_MICRO, micro), (_ACCUMULATION, accumulation)) if size}
+    changed = any(stated(key) not in (None, size) for key, size in given.items())
     micro, accumulation = micro or stated(_MICRO), accumulation or stated(_ACCUMULATION)
+    # As in DeepSpeed, a stated total decides the factor that is left open. Options that leave none win.
+    total = None if given and micro and accumulation and (ranks or changed) else stated(_TOTAL)
     known = (micro or 1) * (accumulation or 1) * (ranks or 1)
     if total is None:
         if micro is None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +12,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..analysis.shards import Shard, describe
-from ..formats.atomic import sync_folder
-from ..formats.indexed import write_indexed
+from ..formats.atomic import atomic_write, sync_folder
+from ..formats.indexed import _pair, _publish, _staged, write_indexed
 
 Rows = tuple[NDArray[Any], NDArray[Any]]  # All rows' values, and each row's length.
+
+_DRAFT, _READY = ".new", ".ready"  # A metric's new files, while they are written and once all are whole.
 
 
 def check_whole(shard: Shard) -> None:
     """Refuse floats that the files cannot hold."""
     sums = {name: pair[0] + pair[1] for name, pair in shard.totals.items() if pair.dtype.kind == "f"}
-    for name, values in (shard.values | sums).items():
-        if values.dtype.kind != "f":
-            continue
-        flat = np.ravel(values).astype(np.float64)
-        if (bad := (flat != np.floor(flat)) | (np.abs(flat) >= 2.0**63)).any():
-            row = int(bad.argmax())
-            where = describe(shard.span if name in sums else shard.span[row : row + 1])
-            raise ValueError(
-                f"metric {name!r} must give whole numbers, since DeepSpeed's files hold only integers; found "
-                f"{flat[row]} for {where}. Scale and round it, or use gpusampler.analyze and "
-                "gpusampler.CurriculumSampler, which take floats"
-            )
+    for name, values in shard.values.items():
+        check_whole_values(name, values, lambda row: describe(shard.span[row : row + 1]))
+    for name, values in sums.items():
+        check_whole_values(name, values, lambda _: describe(shard.span))
+
+
+def check_whole_values(name: str, values: NDArray[Any], where: Callable[[int], str]) -> None:
+    """Refuse a metric's values unless they are whole. `where` describes a place among them."""
+    if values.dtype.kind != "f":
+        return
+    flat = np.ravel(values).astype(np.float64)
+    if (bad := (flat != np.floor(flat)) | (np.abs(flat) >= 2.0**63)).any():
+        row = int(bad.argmax())
+        raise ValueError(
+            f"metric {name!r} must give whole numbers, since DeepSpeed's files hold only integers; found "
+            f"{flat[row]} for {where(row)}. Scale and round it, or use gpusampler.analyze and "
+            "gpusampler.CurriculumSampler, which take floats"
+        )
 
 
 def narrowest(values: NDArray[Any]) -> NDArray[Any]:
@@ -71,20 +78,52 @@ def _per_sample_rows(values: NDArray[Any], ids: NDArray[Any] | None) -> Iterator
     yield "index_to_sample_percentile_merged", (ranked, np.diff(merged, append=samples))
 
 
+def newest(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """Return where to read a pair so that it fits the metric's others, even after a reduce was killed."""
+    index = _pair(path)[1]
+    waiting = index.parent / _READY / index.name
+    return waiting if waiting.is_file() else path
+
+
 def _replace(folder: Path, pairs: Iterator[tuple[str, Rows]]) -> None:
-    """Write every pair aside before any old one goes, and never leave old and new ones readable together."""
-    aside = folder / f".new-{secrets.token_hex(8)}"
-    aside.mkdir(parents=True)
+    """Replace a metric's pairs as one: the old ones count until the draft is renamed, then the new ones.
+
+    A folder takes one writer at a time.
+    """
+    _move_in(folder)
+    draft = folder / _DRAFT
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
     try:
         for suffix, rows in pairs:
-            write_indexed(aside / f"{folder.name}_{suffix}", *rows)
+            write_indexed(draft / f"{folder.name}_{suffix}", *rows)
+        os.replace(draft, folder / _READY)
     except BaseException:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
         raise
-    indexes = list(aside.glob("*.idx"))
-    for index in indexes:
-        (folder / index.name).unlink(missing_ok=True)
-    for file in [*aside.glob("*.bin"), *indexes]:
-        os.replace(file, folder / file.name)
-    aside.rmdir()
     sync_folder(folder)
+    _move_in(folder)
+
+
+def _move_in(folder: Path) -> None:
+    """Put the ready pairs, if any, in place. Each stays readable throughout, and a later call can go on."""
+    ready = folder / _READY
+    if not ready.is_dir():
+        return
+    for index in list(ready.glob("*.idx")):
+        rows, (bin_path, idx_path) = index.with_suffix(".bin"), _pair(folder / index.name)
+        _staged(bin_path).unlink(missing_ok=True)
+        try:
+            os.link(rows, _staged(bin_path))
+        except OSError:  # A file system without hard links.
+            with open(rows, "rb") as source, atomic_write(ready / "copy") as copy:
+                shutil.copyfileobj(source, copy)
+            os.replace(ready / "copy", _staged(bin_path))
+        os.replace(index, _staged(idx_path))
+    staged = [_pair(index.with_suffix("")) for index in folder.glob("*.idx.new")]
+    sync_folder(folder)
+    for _, idx_path in staged:  # DeepSpeed knows no staged pairs, and must never see old and new together.
+        idx_path.unlink(missing_ok=True)
+    for pair in staged:
+        _publish(*pair)
+    shutil.rmtree(ready)

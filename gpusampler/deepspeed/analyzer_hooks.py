@@ -21,18 +21,20 @@ from numpy.typing import NDArray
 from ..analysis import totals
 from ..analysis.shards import Shard, describe
 from ..formats.indexed import IndexedFile, indexed_exists, write_indexed
-from .analyzer_files import group_by_value
+from .analyzer_files import check_whole_values, group_by_value
 
 
 class Builder:
     """Stands in for DeepSpeed's `MMapIndexedDatasetBuilder`."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, name: str, dtype: Any) -> None:
+        self._name = name
         self._dtype = dtype
         self._values: list[NDArray[Any]] = [np.empty(0, np.int64)]
         self._sizes: list[NDArray[Any]] = [np.empty(0, np.int64)]
 
     def add_rows(self, values: NDArray[Any], sizes: Any) -> None:
+        check_whole_values(self._name, values, lambda _: "a row from a hook")
         self._values.append(values.astype(np.int64).ravel())
         self._sizes.append(np.asarray(sizes))
 
@@ -64,7 +66,7 @@ def begin(folder: Path, name: str, is_total: bool, dtype: Any) -> dict[str, Any]
         return {"metric_value": None, "metric_value_fname": str(folder / f"{name}_metric_value")}
     return {
         "sample_to_metric_fname": str(folder / f"{name}_sample_to_metric"),
-        "sample_to_metric_builder": Builder(dtype),
+        "sample_to_metric_builder": Builder(name, dtype),
         "metric_to_sample_fname": str(folder / f"{name}_metric_to_sample"),
         "metric_to_sample_dict": defaultdict(list),
     }
@@ -91,7 +93,7 @@ def end(state: Mapping[str, Any], dtype: Any) -> None:
     """Write a metric's entry to its intermediate files."""
     if "metric_value" in state:
         if state["metric_value"] is not None:
-            builder = Builder(dtype)
+            builder = Builder(Path(state["metric_value_fname"]).name.removesuffix("_metric_value"), dtype)
             builder.add_item(state["metric_value"])
             builder.finalize(state["metric_value_fname"] + ".idx")
         return
@@ -103,10 +105,11 @@ def end(state: Mapping[str, Any], dtype: Any) -> None:
                 file.write(",".join(str(int(id_)) for id_ in ids) + "\n")
 
 
-def files(folder: Path, name: str) -> list[Path]:
-    """Return a metric's intermediate files in one thread's folder."""
-    kinds = ("sample_to_metric.*", "metric_to_sample_*.csv", "metric_value.*")
-    return [file for kind in kinds for file in folder.glob(f"{glob.escape(name)}_{kind}")]
+def clear(folder: Path, name: str) -> None:
+    """Remove a metric's intermediate files from one thread's folder."""
+    for kind in ("sample_to_metric.*", "metric_to_sample_*.csv", "metric_value.*"):
+        for file in list(folder.glob(f"{glob.escape(name)}_{kind}")):
+            file.unlink(missing_ok=True)
 
 
 def read(folder: Path, name: str, is_total: bool, span: range) -> Shard | None:

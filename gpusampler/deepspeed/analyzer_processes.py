@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -34,6 +37,17 @@ def map_slots(task: Callable[[Slot], None], slots: list[Slot]) -> None:
 def _start(task: Callable[[Slot], None]) -> None:
     torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.
     _task.append(task)
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_with_parent(parent_id: int) -> None:
+    """End this process when its parent is gone, so that it cannot write over a restarted run's shards."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    # `join` wakes at once, unless another fork of the parent holds its pipe open; the id then tells.
+    while parent.is_alive() and os.getppid() == parent_id:
+        parent.join(0.1)
+    os._exit(1)
 
 
 def _run(slot: Slot) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,7 @@ class MetricShards:
         self._root = save_path / name
         self._reduced = self._root / ".reduced"  # The calls whose shards the last reduce took.
         self._runs: set[str] = set()
+        self.from_hooks: set[Slot] = set()  # Of the shards last read, those that map hooks made.
 
     def folder(self, slot: Slot) -> Path:
         return self._root / str(slot)
@@ -58,10 +60,13 @@ class MetricShards:
     def file(self, slot: Slot) -> Path:
         return self.folder(slot) / "shard.npz"
 
-    def write(self, slot: Slot, shards: list[Shard], run: str, sums: Mapping[str, str]) -> None:
+    def write(
+        self, slot: Slot, shards: list[Shard], run: str, sums: Mapping[str, str], *, hooks: bool = False
+    ) -> None:
         """Keep this metric's part of a slot's shard, and of its check if it has one."""
         self.folder(slot).mkdir(parents=True, exist_ok=True)
-        write_shards(self.file(slot), list(map(self._own_part, shards)), {"run": run, "digests": sums})
+        note = {"run": run, "digests": sums, "hooks": hooks}
+        write_shards(self.file(slot), list(map(self._own_part, shards)), note)
 
     def read(self, job: Job, wanted: list[Slot], trusted: Collection[str], verify: bool) -> list[Shard]:
         """Return the shards of `wanted`, or say which are missing. `job` has this metric alone."""
@@ -71,7 +76,7 @@ class MetricShards:
         is_repeat = reduced.issuperset(runs.values())
         others = [slot for slot, run in runs.items() if run not in trusted] if verify else []
         expected = digests_of(job)[self.name] if others else {}
-        faults, can_trust = {}, False
+        faults, doubts, can_trust = {}, {}, False
         for slot, (shards, note) in found.items():
             if not shards:
                 faults[slot] = "damaged" if self.file(slot).exists() else "not written"
@@ -79,22 +84,38 @@ class MetricShards:
                 faults[slot] = "the one there is of other samples or another metric type"
             elif verify and runs[slot] in reduced and not is_repeat:
                 faults[slot], can_trust = "the one there is left from before the last reduce", True
-            elif slot in others and (change := _change(job, expected, note, shards[1:])):
-                faults[slot], can_trust = f"the one there is stale: {change}", True
+            elif slot in others:
+                change, doubt = _compare(job, expected, note, shards[1:])
+                if change:
+                    faults[slot], can_trust = f"the one there is stale: {change}", True
+                elif doubt:
+                    doubts[slot] = doubt
         if faults:
-            lines = [f"\n  {slot} ({describe(slot.span)}): {fault}" for slot, fault in faults.items()]
-            more = f"\n  and {len(lines) - _SHOWN} more" if len(lines) > _SHOWN else ""
             trust = " To reduce shards that you know to be right, pass verify=False." if can_trust else ""
             raise ValueError(
                 f"metric {self.name!r} is missing {len(faults)} of its {len(wanted)} shards in {self._root}:"
-                f"{''.join(lines[:_SHOWN])}{more}\nCall run_map for them, with the same num_workers and "
+                f"{_listed(faults)}\nCall run_map for them, with the same num_workers and "
                 f"num_threads; specific_threads picks out single threads.{trust}"
             )
+        self.warn_unchecked(doubts)
         self._runs = set(runs.values())
+        self.from_hooks = {slot for slot, (_, note) in found.items() if note.get("hooks")}
         return [shards[0] for shards, _ in found.values()]
+
+    def warn_unchecked(self, doubts: Mapping[Slot, str]) -> None:
+        """Name the shards, if any, that are reduced although nothing shows that they are this run's."""
+        if doubts:
+            warnings.warn(
+                f"metric {self.name!r} has shards from other jobs in {self._root} that cannot be checked:"
+                f"{_listed(doubts)}\nIf one is left from a run with other data or settings, the result is "
+                "wrong. If you know them to be right, pass verify=False.",
+                stacklevel=2,
+            )
 
     def mark_reduced(self) -> None:
         """Note the shards last read as used, so that they cannot stand in for a later map that fails."""
+        for draft in list(self._root.glob(f".{self._reduced.name}.*.tmp")):  # Left by a kill.
+            draft.unlink(missing_ok=True)
         with atomic_write(self._reduced) as file:
             file.write("\n".join(sorted(self._runs)).encode())
 
@@ -124,10 +145,22 @@ def digests_of(job: Job) -> dict[str, dict[str, str]]:
     }
 
 
-def _change(job: Job, expected: dict[str, str], note: dict[str, Any], checks: list[Shard]) -> str | None:
+def _compare(
+    job: Job, expected: dict[str, str], note: dict[str, Any], checks: list[Shard]
+) -> tuple[str | None, str | None]:
+    """Return what has changed since a shard was made, or else why that cannot be told."""
     if label := digests.first_difference(note.get("digests", {}), expected):
-        return f"{label} has changed"
+        return f"{label} has changed", None
     if absent in job.functions.values():
-        return None
+        return None, "metric_functions has no function to compute it again"
+    if not checks:
+        return None, "a hook computed it"
     change, is_random = spot_checks.find_change(job, checks) or (None, False)
-    return None if is_random else change  # Random masks are usual here, and say nothing about the shard.
+    # Random masks are usual here, and say nothing about the shard.
+    return (None, "the metric gives other values each time") if is_random else (change, None)
+
+
+def _listed(remarks: Mapping[Slot, str]) -> str:
+    lines = [f"\n  {slot} ({describe(slot.span)}): {remark}" for slot, remark in remarks.items()]
+    more = f"\n  and {len(lines) - _SHOWN} more" if len(lines) > _SHOWN else ""
+    return "".join(lines[:_SHOWN]) + more

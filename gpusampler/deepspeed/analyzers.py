@@ -41,7 +41,8 @@ class DataAnalyzer:
     - A function may return any dtype, whatever `metric_dtypes` says. Floats must be whole numbers. Totals
       do not overflow. Functions run without gradients.
     - `run_map` raises if a thread fails. `run_reduce` names each shard that is missing or left from another
-      run, for which it computes one batch of each other job's shard again; `verify=False` trusts them.
+      run, for which it computes one batch of each other job's shard again. It warns of each that it cannot
+      check so. `verify=False` trusts them.
     - A thread's intermediate file is `shard.npz`. DeepSpeed's are written only for hooks.
     - The reduce is one process, whatever `num_threads_reduce` is, and nothing is logged.
     - `run_map_reduce` also works without a process group, and a failure on one rank is raised on all.
@@ -93,6 +94,7 @@ class DataAnalyzer:
         self.index_key = index_key
         self.verify = checks.flag("verify", verify)
         self._own_runs: set[str] = set()
+        self._own_slots: set[Slot] = set()
         self._job = make_job(self)
         self._dtypes = numpy_dtypes(metric_dtypes, len(metric_names))
 
@@ -105,12 +107,13 @@ class DataAnalyzer:
         own = [slot for slot in self._slots() if slot.worker == self.worker_id and slot.thread in threads]
         for metric in self._metrics():  # First of all, so that a map that dies leaves nothing to reduce.
             for slot in own:
-                for file in [metric.file(slot), *hooks.files(metric.folder(slot), metric.name)]:
-                    file.unlink(missing_ok=True)
+                metric.file(slot).unlink(missing_ok=True)
+                hooks.clear(metric.folder(slot), metric.name)
         token = secrets.token_hex(8)
         self._own_runs.add(token)
         busy = [slot for slot in own if slot.span or self._has_map_hooks()]
         map_slots(functools.partial(self._map, token, digests_of(job)), busy)
+        self._own_slots.update(own)
 
     def run_reduce(self) -> None:
         """Merge all workers' shards into the index files."""
@@ -167,7 +170,8 @@ class DataAnalyzer:
         job.functions = dict(zip(job.functions, metric_functions, strict=True))
         collector = Collector(job)
         collector.add(data, range(batch_start_idx, batch_start_idx + self._batch_rows))
-        shard = _resolved(collector.shard(), self._ids)
+        self._latest = collector.shard()
+        shard = _resolved(self._latest, self._ids)
         for name, state in zip(job.functions, metric_results, strict=True):
             hooks.update(state, name, shard)
 
@@ -191,8 +195,11 @@ class DataAnalyzer:
 
     def _has_map_hooks(self) -> bool:
         steps = ("init_metric_results", "update_metric_results", "finalize_metric_results")
-        overridden = any(getattr(type(self), step) is not getattr(DataAnalyzer, step) for step in steps)
-        return overridden or any([self.custom_map_init, self.custom_map_update, self.custom_map_finalize])
+        given = (self.custom_map_init, self.custom_map_update, self.custom_map_finalize)
+        return any(given) or any(map(self._overrides, steps))
+
+    def _overrides(self, step: str) -> bool:
+        return getattr(type(self), step) is not getattr(DataAnalyzer, step)
 
     def _map(self, token: str, sums: dict[str, dict[str, str]], slot: Slot) -> None:
         job, self._ids = self._job, SampleIds(self._job)
@@ -216,18 +223,23 @@ class DataAnalyzer:
         init = self.custom_map_init or self.init_metric_results
         update = self.custom_map_update or self.update_metric_results
         state = init(slot.thread, self.metric_names, types, dtypes, self.save_path, self.worker_id)
+        # Another update may change the batch or ignore the functions, so a reduce could not repeat it.
+        can_check = self.custom_map_update is None and not self._overrides("update_metric_results")
+        first: list[Shard] = []
         for span in batches.cut(slot.span, self._job.batch_size):
             self._batch_rows = len(span)
             update(
                 next_batch(self._job, loaded, span), types, dtypes, self.metric_functions, state, span.start
             )
+            if can_check and not first:
+                first = [self._latest]
         (self.custom_map_finalize or self.finalize_metric_results)(types, dtypes, state)
         if self.custom_reduce is None and slot.span:
             for metric in self._metrics():
                 if shard := hooks.read(
                     metric.folder(slot), metric.name, self._is_total(metric.name), slot.span
                 ):
-                    metric.write(slot, [shard], token, sums[metric.name])
+                    metric.write(slot, [shard, *first], token, sums[metric.name], hooks=True)
 
     def _read(self, metric: MetricShards) -> list[Shard]:
         wanted = [slot for slot in self._slots() if slot.span]
@@ -239,10 +251,13 @@ class DataAnalyzer:
         exported = []
         for metric, dtype in zip(self._metrics(), self._dtypes, strict=True):
             if self._has_map_hooks() or not any(metric.file(slot).exists() for slot in filled):
+                others = [slot for slot in filled if self.verify and slot not in self._own_slots]
+                metric.warn_unchecked(dict.fromkeys(others, "only custom_reduce reads its files"))
                 continue
             exported.append(metric)
             for slot, shard in zip(filled, self._read(metric), strict=True):
-                if not hooks.files(metric.folder(slot), metric.name):
+                if slot not in metric.from_hooks:  # Theirs were whole before the shard was written.
+                    hooks.clear(metric.folder(slot), metric.name)  # An earlier export may have stopped.
                     state = hooks.begin(metric.folder(slot), metric.name, self._is_total(metric.name), dtype)
                     hooks.update(state, metric.name, shard)
                     hooks.end(state, dtype)

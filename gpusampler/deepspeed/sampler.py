@@ -24,7 +24,6 @@ from gpusampler.samplers.base import MAX_BATCH
 from gpusampler.samplers.placement import Device
 from gpusampler.samplers.ranks import MAX_WORLD_SIZE, Ranks
 from gpusampler.streams.base import MAX_SAMPLES
-from gpusampler.streams.curriculum import CurriculumStream
 
 
 class DeepSpeedDataSampler(Sampler[list[int]]):
@@ -132,7 +131,7 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         """Each metric's difficulty at `curriculum_step`. A change to it affects only `get_new_cluster`."""
         step = self.curriculum_step
         if self._shown is None or self._shown[0] != step:
-            self._shown = step, self._difficulties(step - 1) if step else {}
+            self._shown = step, self._reached()
         return self._shown[1]
 
     @current_difficulties.setter
@@ -141,9 +140,8 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
 
     @property
     def curriculum_schedulers(self) -> dict[str, CurriculumScheduler]:
-        """Each metric's scheduler, brought up to `curriculum_step`."""
-        course, step = self._course, self.curriculum_step
-        reached = self._difficulties(step - 1) if step else {}
+        """Each metric's scheduler, brought up to `curriculum_step`. A fixed one only reports."""
+        course, reached = self._course, self._reached()
         for name, scheduler in course.schedulers.items():
             if name not in course.custom:
                 scheduler.set_current_difficulty(reached.get(name, scheduler.state["min_difficulty"]))
@@ -188,7 +186,7 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
             "pending": self._run.pending_from(position),
             "consumed_samples": self.consumed_samples,
             "curriculum_step": step,
-            "current_difficulties": self._difficulties(step - 1) if step else {},
+            "current_difficulties": self._reached(),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -254,15 +252,10 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         """Return a cluster's next ids, reshuffling it when it runs out. Iteration is not affected."""
         return self._clusters().take(cidx, num_samples)
 
-    def _stream(self) -> CurriculumStream:
-        """Return the stream behind the batches. Its steps count from 0, one below `curriculum_step`."""
-        stream = self._course._stream()
-        assert isinstance(stream, CurriculumStream)
-        return stream
-
-    def _difficulties(self, step: int) -> dict[str, Number]:
-        """Return the difficulties at a step of the stream. Custom schedules know only steps already drawn."""
-        return self._course.difficulties(step)
+    def _reached(self) -> dict[str, Number]:
+        """Return the difficulties at `curriculum_step`. The course's steps count from 0, one below it."""
+        step = self.curriculum_step
+        return self._course.difficulties(step - 1) if step else {}
 
     def _clusters(self) -> Clusters:
         return self._by_hand.at(self.curriculum_step)

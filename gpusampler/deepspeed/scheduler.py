@@ -30,11 +30,13 @@ class CurriculumScheduler:
         self.state = read_schedule(Section(self._path, config))
         self.state["current_difficulty"] = self.state["min_difficulty"]
         self.custom_get_difficulty: Callable[[int], Number] | None = None
+        self._in_sampler = False
 
     @classmethod
     def _of(cls, metric: MetricConfig) -> CurriculumScheduler:
         scheduler = cls(metric.schedule)
         scheduler._path = metric.section.path
+        scheduler._in_sampler = True
         return scheduler
 
     def get_difficulty(self, global_steps: int) -> Number:
@@ -77,9 +79,15 @@ class CurriculumScheduler:
         return self.state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Take over a copy of what `get_state` returned."""
+        """Take over a copy of what `get_state` returned. A sampler's scheduler refuses another schedule."""
         section = Section("state", state)
-        self.state = {**read_schedule(section), "current_difficulty": section.number("current_difficulty")}
+        schedule = read_schedule(section)
+        if self._in_sampler and schedule != (own := read_schedule(Section(self._path, self.state))):
+            raise ValueError(
+                f"state must have the schedule that the sampler draws by, {own}; found {schedule}. "
+                f"To change it, edit {self._path} and build a new sampler, or use a 'custom' schedule"
+            )
+        self.state = {**schedule, "current_difficulty": section.number("current_difficulty")}
 
 
 @dataclass

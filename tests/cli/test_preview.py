@@ -148,6 +148,9 @@ def test_a_config_is_reported_and_plotted_in_deepspeeds_steps(cli, config):
     assert "loss: no values in its files" in Path("plan.svg").read_text()
 
 
+AUTO_MICRO = {"train_batch_size": 256, "train_micro_batch_size_per_gpu": "auto"}
+
+
 @pytest.mark.parametrize(
     ("top", "arguments", "size"),
     [
@@ -155,6 +158,15 @@ def test_a_config_is_reported_and_plotted_in_deepspeeds_steps(cli, config):
         ({"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 3}, "--world-size 2", 24),
         ({"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}, "--batch-size 5", 5),
         ({"train_batch_size": 48, "gradient_accumulation_steps": 2}, "--batch-size 5 --world-size 3", 30),
+        (AUTO_MICRO, "--batch-size 8 --world-size 4", 256),
+        (AUTO_MICRO, "--grad-accum-steps 2 --world-size 4", 256),
+        (AUTO_MICRO, "--batch-size 8 --grad-accum-steps 2", 256),
+        (AUTO_MICRO | {"train_micro_batch_size_per_gpu": 4}, "--batch-size 8 --world-size 4", 256),
+        (
+            {"train_batch_size": 48, "gradient_accumulation_steps": 2},
+            "--batch-size 5 --grad-accum-steps 3",
+            15,
+        ),
     ],
 )
 def test_the_global_batch_of_a_config(cli, config, top, arguments, size):
@@ -168,6 +180,7 @@ def test_configs_that_cannot_be_previewed(refused, config):
 
     check(2, "--batch-size is required", BY_LENGTH)
     check(1, "found 10 and any * any * 4", BY_LENGTH, "--world-size", 4, train_batch_size=10)
+    check(1, "found 256 and 5 * any * any", BY_LENGTH, "--batch-size", 5, **AUTO_MICRO)
     check(1, "at most 200, where num_epochs ends", BY_LENGTH, "--steps", 201, train_batch_size=10)
     check(1, "nothing to preview", TRUNCATION, train_batch_size=10)
     check(

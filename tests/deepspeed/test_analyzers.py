@@ -1,5 +1,6 @@
 """The drop-in analyzers on their own, above all where DeepSpeed's go wrong."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -125,7 +126,8 @@ def test_map_workers_as_separate_processes_and_a_reduce_that_has_no_functions(tm
     run_ranks(3, map_as_rank, tmp_path)
     layout = {"num_workers": 3, "num_threads": 2, "num_threads_reduce": 50}
     for functions in ([], [value_of, total_of]):
-        DataAnalyzer(VALUES, **arguments(tmp_path, metric_functions=functions, **layout)).run_reduce()
+        with contextlib.nullcontext() if functions else pytest.warns(UserWarning, match="has no function"):
+            DataAnalyzer(VALUES, **arguments(tmp_path, metric_functions=functions, **layout)).run_reduce()
         assert all_rows(tmp_path) == expected_rows(VALUES)
 
 
@@ -195,7 +197,8 @@ def test_a_random_metric_can_be_reduced_by_another_job(tmp_path):
     generator = torch.Generator().manual_seed(0)
     options = only(tmp_path, lambda b: torch.randint(1000, b.shape, generator=generator))
     DataAnalyzer(VALUES, **options).run_map()
-    DataAnalyzer(VALUES, **options).run_reduce()
+    with pytest.warns(UserWarning, match=r"cannot be checked:\n  worker0_thread0 .*other values each time"):
+        DataAnalyzer(VALUES, **options).run_reduce()
     assert len(rows(tmp_path / "m/m_sample_to_metric")) == len(VALUES)
 
 

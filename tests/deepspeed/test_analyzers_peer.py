@@ -141,6 +141,7 @@ HOOKS = {
 @pytest.mark.parametrize(
     "hooks", [c for size in range(1, 5) for c in itertools.combinations(HOOKS, size)], ids="+".join
 )
+@pytest.mark.filterwarnings("ignore:.*cannot be checked")
 def test_deepspeeds_own_steps_work_as_hooks_in_any_combination(tmp_path, hooks):
     real = theirs.DataAnalyzer(VALUES)
     steps = {hook: getattr(real, HOOKS[hook]) for hook in hooks}
@@ -149,6 +150,7 @@ def test_deepspeeds_own_steps_work_as_hooks_in_any_combination(tmp_path, hooks):
     assert all_rows(tmp_path) == expected_rows(VALUES)
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot be checked")
 def test_hooks_are_called_as_deepspeed_calls_them(tmp_path):
     def calls(module):
         log = []

@@ -100,6 +100,21 @@ def test_an_error_names_the_full_path_and_the_rule(config, path, value, kind, ru
         build(changed(config, path, value), N, 4)
 
 
+@pytest.mark.filterwarnings("error")
+def test_metrics_without_enabled_get_a_warning():
+    config = section({"m": truncation() | ramp(8, 64, 8, 8)})
+    curriculum = config["data_sampling"]["curriculum_learning"]
+    curriculum["enabled"] = False
+    assert load_config(config).metrics == []
+    del curriculum["enabled"]
+    with pytest.warns(
+        UserWarning, match=r"curriculum_learning\.enabled is not set, so the sampler only shuf"
+    ):
+        assert load_config(config).metrics == []
+    del curriculum["curriculum_metrics"]
+    assert load_config(config).metrics == []
+
+
 def test_misspelt_keys_are_pointed_out():
     with pytest.warns(UserWarning, match=r"data_sampling\.num_epochs is missing, so it is 1000.*'num_epoch'"):
         load_config({"data_sampling": {"num_epoch": 2}})

@@ -127,6 +127,33 @@ def test_the_final_partial_micro_batch(backend, n, drop_last, last, consumed):
     assert [(each.consumed_samples, list(each)) for each in ranks] == [(consumed, [])] * 3
 
 
+@pytest.mark.parametrize(("drop_last", "count"), [(True, 200), (False, 202)])
+@pytest.mark.parametrize("feedback", [False, True])
+def test_a_run_that_ends_inside_a_step_is_whole(tmp_path, backend, feedback, drop_last, count):
+    schedule = custom(4, 200) if feedback else ramp(4, 40, 9, 4)
+    config = section({"m": files(tmp_path, "m", range(101)) | schedule}, epochs=2)
+    functions = {"m": lambda step: 10 + step * 13 % 30} if feedback else None
+    first, second = (
+        build(config, 101, 4, accumulation=3, functions=functions, drop_last=drop_last) for _ in range(2)
+    )
+    assert len(flat(first)) == count
+    state = first.state_dict()
+    assert (state["consumed_samples"], state["curriculum_step"]) == (count, 17)
+    assert state["current_difficulties"] == {"m": 21 if feedback else 40}
+    second.load_state_dict(state)
+    assert list(second) == []
+    assert second.state_dict() == state
+
+
+def test_a_samplers_scheduler_refuses_another_schedule(tmp_path):
+    sampler = build(section({"m": files(tmp_path, "m", range(20)) | discrete([2], [], most=19)}), 20, 3)
+    scheduler = sampler.curriculum_schedulers["m"]
+    scheduler.set_state(scheduler.get_state())
+    with pytest.raises(ValueError, match=rf"the schedule that the sampler draws by.*edit {METRICS}\.m "):
+        scheduler.set_state(discrete([9], [], most=19) | {"current_difficulty": 9})
+    assert scheduler.get_difficulty(1) == max(next(iter(sampler))) == 2
+
+
 def test_all_iterators_share_one_position(tmp_path, backend):
     expected, sampler = take(build(rich(tmp_path), N, 50), 30), build(rich(tmp_path), N, 50)
     first, second = iter(sampler), iter(sampler)
