@@ -1,4 +1,4 @@
-"""Loading batches, finding their id field, and moving them to a device."""
+"""Loading batches, finding their id field, moving them to a device, and lending them to a metric."""
 
 from __future__ import annotations
 
@@ -75,6 +75,35 @@ def move(batch: Any, device: torch.device) -> Any:
         for item in dataclasses.fields(batch):
             object.__setattr__(record, item.name, move(getattr(batch, item.name), device))
         return record
+    return batch
+
+
+def lend(batch: Any, shared: list[Tensor]) -> Any:
+    """Return `batch` with containers and arrays of its own. Its tensors are the same, and join `shared`."""
+    if isinstance(batch, Tensor):
+        if batch.is_inference():  # It keeps no count of writes.
+            return batch.clone()
+        shared.append(batch)
+    elif isinstance(batch, np.ndarray):
+        return batch.copy()
+    elif isinstance(batch, MutableMapping):
+        own = copy.copy(batch)
+        for key, value in batch.items():
+            own[key] = lend(value, shared)
+        return own
+    elif type(batch) in (list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
+        items = batch if set(map(type, batch)) <= _PLAIN else [lend(item, shared) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for item in dataclasses.fields(batch):
+            object.__setattr__(record, item.name, lend(getattr(batch, item.name, None), shared))
+        return record
+    else:  # There is no safe way to copy an unknown object, but its tensors can be watched.
+        members = batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})
+        shared += [
+            value for value in members.values() if isinstance(value, Tensor) and not value.is_inference()
+        ]
     return batch
 
 

@@ -1,7 +1,7 @@
 """Checksums of what decides an analysis: the data in memory, the functions' code and their models' weights.
 
-Each has a label that says what it covers, and two runs are compared on the labels that both have. Counters,
-caches and other state that changes while nothing that matters does are left to the spot checks.
+Each has a label that says what it covers. Counters, caches and other state that changes while nothing that
+matters does are left to the spot checks.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import sys
 import types
 import zlib
@@ -21,6 +22,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from . import settings
 from .job import Job
 
 # Anything larger is read in evenly spaced blocks that add up to this much.
@@ -31,6 +33,9 @@ _BLOCKS = 256
 # How far the search for data and models goes from the dataset or a function.
 _DEPTH = 4
 _WIDTH = 256
+# Starts the digest of what may rightly differ from host to host: fingerprints, and lists of paths.
+LOCAL = "local:"
+_DATA, _MODEL = "the data in ", "the model of "
 
 
 def of_job(job: Job) -> dict[str, str]:
@@ -42,12 +47,12 @@ def of_job(job: Job) -> dict[str, str]:
 
 
 def of_dataset(dataset: Any) -> dict[str, str]:
-    """Return a digest of each array, list or Hugging Face dataset that is, or is held by, `dataset`."""
-    return dict(_data(f"the data in {type(dataset).__name__}", dataset, len(dataset), _DEPTH))
+    """Return a digest of each array, list, pandas column or Hugging Face dataset that `dataset` is or has."""
+    return dict(_data(_DATA + type(dataset).__name__, dataset, len(dataset), _DEPTH))
 
 
 def of_metric(name: str, fn: Any) -> dict[str, str]:
-    """Return digests of a metric's code, and of the parameters of each model that it refers to."""
+    """Return digests of a metric's code and settings, and of the weights of each model that it refers to."""
     return dict(_metric(name, "", fn, _DEPTH, {}))
 
 
@@ -65,8 +70,27 @@ def of_array(array: Any, budget: int = sys.maxsize) -> str:
 
 
 def first_difference(old: Mapping[str, str], new: Mapping[str, str]) -> str | None:
-    """Return the label of a digest that both have, with different values."""
-    return next((label for label in new if old.get(label, new[label]) != new[label]), None)
+    """Return the label of a digest that has changed, or of data or a model that replaced another.
+
+    A digest that merely came or went is no change: a cache may have been filled, or Python upgraded.
+    """
+    before, after = ({_place(label): digest for label, digest in side.items()} for side in (old, new))
+    for label, digest in new.items():
+        if before.get(_place(label), digest) != digest:
+            return label
+    gone = [place for place in before if place not in after]
+    came = [label for label in new if _place(label) not in before and new[label] not in before.values()]
+    for kind in (_DATA, _MODEL):
+        if any(place.startswith(kind) for place in gone):
+            for label in came:
+                if label.startswith(kind):
+                    return label
+    return None
+
+
+def _place(label: str) -> str:
+    """Return a label without the dataset's type, which is there only for messages."""
+    return re.sub(rf"^{_DATA}\w+", _DATA, label)
 
 
 def _blocks(count: int, budget: int) -> Iterator[slice]:
@@ -80,7 +104,8 @@ def _blocks(count: int, budget: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in starts)
 
 
-def _is_plain_array(value: Any) -> bool:
+def is_plain_array(value: Any) -> bool:
+    """Tell whether `of_array` can read `value`."""
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject
     return (
@@ -91,11 +116,16 @@ def _is_plain_array(value: Any) -> bool:
 
 
 def _data(label: str, value: Any, samples: int, depth: int) -> Iterator[tuple[str, str]]:
-    if _is_plain_array(value):
+    if is_plain_array(value):
         if value.ndim and len(value) >= samples:
-            yield label, of_array(value, _ARRAY_BYTES)
+            paths = isinstance(value, np.ndarray) and value.dtype.kind in "SU" and value.size
+            local = LOCAL if paths and _has_path(str(value.flat[0])) else ""
+            yield label, local + of_array(value, _ARRAY_BYTES)
+    elif (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
+        if len(value) >= samples:
+            yield from _table(label, value.to_frame() if value.ndim == 1 else value)
     elif isinstance(fingerprint := getattr(value, "__dict__", {}).get("_fingerprint"), str):
-        yield label, fingerprint
+        yield label, LOCAL + fingerprint
     elif (
         isinstance(value, list | tuple | np.ndarray) and len(value) == samples and (found := _of_list(value))
     ):
@@ -117,11 +147,30 @@ def _inner(label: str, dataset: Any, depth: int) -> Iterator[tuple[str, str]]:
     return _data(label, dataset, len(dataset) if hasattr(dataset, "__len__") else 1, depth)
 
 
+def _table(label: str, frame: Any) -> Iterator[tuple[str, str]]:
+    """Yield a digest of each column of a pandas frame, and of its index."""
+    columns = [(f"{label}.iloc[:, {i}]", column) for i, (_, column) in enumerate(frame.items())]
+    for place, column in [*columns, (f"{label}.index", frame.index.to_flat_index().to_series())]:
+        if isinstance(column.dtype, np.dtype) and not column.dtype.hasobject:
+            yield place, of_array(column.to_numpy(), _ARRAY_BYTES)
+        elif found := _of_list(column.to_numpy(dtype=object, na_value="")):
+            yield place, found
+
+
+def _has_path(item: Any, depth: int = _DEPTH) -> bool:
+    """Tell whether an item of a list may be, or hold, a file's path."""
+    if isinstance(item, str):
+        return "\n" not in item and ("/" in item or "\\" in item)
+    if depth and isinstance(item, dict | list | tuple):
+        return any(_has_path(member, depth - 1) for _, member in _members(item))
+    return isinstance(item, os.PathLike)
+
+
 def _of_list(items: Any) -> str | None:
     """Return a digest of a list of plain data. Unlike a pickle, JSON depends on nothing but the values."""
 
     def encode(item: Any) -> Any:
-        if _is_plain_array(item):
+        if is_plain_array(item):
             return of_array(item, _ARRAY_BYTES)
         if isinstance(item, bytes | np.generic):
             return zlib.crc32(item if isinstance(item, bytes) else item.tobytes())
@@ -135,7 +184,7 @@ def _of_list(items: Any) -> str | None:
             checksum = zlib.crc32(json.dumps(list(items[block]), default=encode).encode(), checksum)
     except (TypeError, ValueError, RecursionError):
         return None
-    return f"{checksum:08x}"
+    return f"{LOCAL if _has_path(items[0]) else ''}{checksum:08x}"
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:
@@ -155,13 +204,17 @@ def _metric(name: str, path: str, value: Any, depth: int, seen: dict[int, int]) 
         return
     seen[id(value)] = _DEPTH if isinstance(value, torch.nn.Module) else depth
     if isinstance(value, torch.nn.Module):
-        parameters = [p for p in value.parameters() if _is_plain_array(p)]
+        parameters = [p for p in value.parameters() if is_plain_array(p)]
         digests = "".join(of_array(p.detach().flatten(), _PARAMETER_BYTES) for p in parameters)
-        label = f"the model of metric {name!r} ({path.lstrip('.') or type(value).__name__})"
+        label = f"{_MODEL}metric {name!r} ({path.lstrip('.') or type(value).__name__})"
         yield label, f"{zlib.crc32(digests.encode()):08x}"
     if not path and (code := _code(value)) is not None:
         # Bytecode changes with Python, so the label keeps other versions from being compared.
         yield f"the code of metric {name!r} ({sys.implementation.cache_tag})", _of_code(code)
+    if not path or isinstance(value, functools.partial):
+        where = f" ({path.lstrip('.')})" if path else ""
+        text = settings.describe(value).encode(errors="surrogatepass")
+        yield f"an argument or default of metric {name!r}{where}", f"{zlib.crc32(text):08x}"
     if depth and not isinstance(value, torch.nn.Module):
         for suffix, member in _references(value):
             yield from _metric(name, path + suffix, member, depth - 1, seen)

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from . import batches, totals
+from . import batches, digests, totals
 from .job import Job
 from .shards import Shard, check_same_id_source, describe
 
 # Dtypes that NumPy lacks, or in which torch can do next to nothing.
 _WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 _FLOATS = (torch.float16, torch.float32, torch.float64)
+_WATCHED_BYTES = 1 << 20
 
 
 def shard_batches(job: Job) -> int:
@@ -79,13 +80,21 @@ class Collector:
         with torch.no_grad():
             if job.device is not None:
                 batch = batches.move(batch, job.device)
-            for name, fn in job.functions.items():
+            for left, (name, fn) in zip(range(len(job.functions))[::-1], job.functions.items(), strict=True):
+                shared: list[Tensor] = []  # With the metrics that are left.
+                own = batches.lend(batch, shared) if left else batch
+                before = self._marks(shared)
                 try:
-                    result = fn(batch)
+                    result = fn(own)
                 except Exception as error:
                     raise RuntimeError(
                         f"metric {name!r} failed on {describe(span)}: {_cause(error)}"
                     ) from error
+                if self._marks(shared) != before:
+                    raise ValueError(
+                        f"metric {name!r} must not write to the batch's tensors, which the metrics after it "
+                        f"read too; it did for {describe(span)}. Write to a clone(), or make it the last"
+                    )
                 value = _as_tensor(f"metric {name!r}", result, span)
                 if job.kinds[name] == "total":
                     self._add_total(name, value, span)
@@ -99,6 +108,16 @@ class Collector:
     def first_batch(self) -> Shard:
         """Return the results of the first batch alone."""
         return self._to_shard(1, self._first_sums)
+
+    def _marks(self, tensors: list[Tensor]) -> list[int | str]:
+        """Return what a write to the tensors changes."""
+        marks: list[int | str] = [tensor._version for tensor in tensors]
+        if (
+            len(self._spans) == 1
+        ):  # Torch counts no write through `.numpy()` or `.data`, so look once a shard.
+            readable = [tensor for tensor in tensors if tensor.is_cpu and digests.is_plain_array(tensor)]
+            marks += [digests.of_array(tensor, _WATCHED_BYTES) for tensor in readable]
+        return marks
 
     def _id_column(self, ids: Any, span: range) -> Tensor:
         what = f"the batch's {self._job.index_key!r} field"

@@ -6,8 +6,8 @@ import contextlib
 import dataclasses
 import glob
 import os
+import re
 import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from ..formats import folder
 from . import digests, spot_checks
 from .job import Job
 from .shards import Shard, read_shards, write_shards
+
+# What a run puts in the folder of shards: shards, their drafts, and the mark of an election.
+_WORK = re.compile(r"[0-9]+\.npz|\.[0-9]+\.npz\.[0-9a-f]{16}\.tmp|writer-[0-9a-f]{16}")
 
 
 class Output:
@@ -93,7 +96,11 @@ class Output:
             write_shards(self.path / folder.CHECKS, checks, {"run": self._manifest.run})
             folder.write_manifest(self.path, dataclasses.replace(self._manifest, results=entries))
         if self.is_writer or self.complete:
-            shutil.rmtree(self._shards, ignore_errors=True)
+            for path in self._work_files():
+                with contextlib.suppress(OSError):
+                    (path.rmdir if path.is_dir() else path.unlink)()
+            with contextlib.suppress(OSError):  # It stays if it holds anything else.
+                self._shards.rmdir()
             for name in (folder.MANIFEST, *self._result_files()):  # What kills during a write left behind.
                 for draft in self.path.glob(f".{glob.escape(name[:40])}.{'?' * 16}.tmp"):
                     with contextlib.suppress(OSError):
@@ -109,12 +116,21 @@ class Output:
     def _shard_file(self, start: int) -> Path:
         return self._shards / f"{start}.npz"
 
+    def _work_files(self) -> list[Path]:
+        try:
+            return [path for path in self._shards.iterdir() if _WORK.fullmatch(path.name)]
+        except OSError:
+            return []
+
     def _result_files(self) -> list[str]:
         return [folder.CHECKS, *map(folder.file_name, self._job.kinds)]
 
     def _refuse_to_overwrite(self) -> None:
         ours = [] if self._found is None else [folder.CHECKS, *map(folder.file_name, self._found.kinds)]
-        for name in self._result_files():
+        names = self._result_files()
+        if self._found is None:  # A run writes its manifest before any shard.
+            names += [f"{folder.SHARDS}/{path.name}" for path in self._work_files() if path.suffix == ".npz"]
+        for name in names:
             if name not in ours and os.path.lexists(self.path / name):
                 raise FileExistsError(
                     f"{self.path / name} is no part of an analysis; move it, or choose another out"

@@ -20,8 +20,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import checks
-from ..formats.folder import describe_metrics
-from . import batches, digests, spot_checks
+from . import agreement, batches, spot_checks
 from .job import Job
 from .mapping import map_span, shard_batches
 from .output import Output
@@ -54,7 +53,8 @@ def analyze(
     Args:
         dataset: Anything with `__len__` and `__getitem__`.
         metrics: `{name: fn}`, where `fn(batch)` returns one value a sample, or `{name: Total(fn)}`.
-            The functions run without gradients, and must not call collectives.
+            The functions run without gradients, and must not call collectives. Only the last may write to
+            the batch's tensors.
         out: A folder for `<name>.npy` and `manifest.json`. The same call resumes an unfinished folder and
             reads a finished one. A folder made from other data or metrics is a `ValueError`.
         batch_size, num_workers, collate_fn: As for a `DataLoader`, on each rank.
@@ -63,7 +63,8 @@ def analyze(
         group: The ranks that make this call. By default, all of them.
         device: Where to move each batch before the functions see it.
         progress: Whether rank 0 shows a progress bar.
-        verify: Whether to compare checksums and compute a few batches again before `out` is reused.
+        verify: Whether to compare checksums and compute a few batches again, to see that all ranks
+            hold the same data and that `out` may be reused.
 
     Returns:
         On every rank, each metric's values in order of sample id, or its total, as CPU tensors.
@@ -99,7 +100,9 @@ def run(
     check_shard: Callable[[Shard], None] = lambda shard: None,
 ) -> dict[str, NDArray[Any]]:
     """Carry out a job. `check_shard` sees each round's results, and may end the run by raising."""
-    token = _agree(job, team, out is not None)
+    agreement.check_arguments(job, team, out is not None, verify)
+    if verify and team.size > 1:
+        agreement.check_data(job, team)
     reducer = Reducer(job)
     spot: list[Shard] = []
     output, done = None, 0
@@ -113,6 +116,7 @@ def run(
 
     if out is not None:
         output = opened = team.own(Output, out, job)
+        token = team.each(secrets.token_hex, 8)[0]
         team.each(opened.elect, token)
         states = team.each(lambda: (opened.inspect(token, verify), opened.complete))
         source = states.index(max(states))  # Folders on separate disks may have got differently far.
@@ -136,27 +140,6 @@ def run(
     if output is not None:
         team.each(output.finish, results, spot_checks.choose(spot, job.samples))
     return results
-
-
-def _agree(job: Job, team: Team, saves: bool) -> str:
-    """Check that every rank made the same call, and return a random name for this one."""
-    call = {
-        "len(dataset)": job.samples,
-        "metrics": describe_metrics(dict(sorted(job.kinds.items()))),
-        "batch_size": job.batch_size,
-        "index_key": job.index_key,
-        "sample_indices": None if job.sample_indices is None else digests.of_array(job.sample_indices),
-        "out": "a folder" if saves else None,
-    }
-    calls = team.each(lambda: (call, secrets.token_hex(8)))
-    for rank, (other, _) in enumerate(calls):
-        for key, value in calls[0][0].items():
-            if other[key] != value:
-                raise ValueError(
-                    f"every rank must analyze the whole of the same dataset in the same way, but {key} is "
-                    f"{value} on rank 0 and {other[key]} on rank {rank}"
-                )
-    return calls[0][1]
 
 
 def _rounds(job: Job, ranks: int, start: int, saves: bool) -> Iterator[list[range]]:

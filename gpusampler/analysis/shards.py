@@ -1,11 +1,12 @@
 """The results for a span of positions, and the `.npz` files that hold them.
 
 A file has one array, `header`, of JSON text: a note of the writer's, and each shard's span and metric names.
-Shard i's arrays are `i.ids`, `i.values.j` and `i.totals.j`, where j counts those names.
+Shard i's arrays are `i.ids`, `i.values.j` and `i.totals.j`, where j counts those names. All are in C order.
 """
 
 from __future__ import annotations
 
+import io
 import json
 import zipfile
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..formats.arrays import _read_header
 from ..formats.atomic import atomic_write
 from . import totals
 
@@ -88,6 +90,7 @@ def write_shards(path: Path, shards: Sequence[Shard], note: dict[str, Any]) -> N
             arrays[f"{i}.ids"] = shard.ids
         arrays.update({f"{i}.values.{j}": array for j, array in enumerate(shard.values.values())})
         arrays.update({f"{i}.totals.{j}": array for j, array in enumerate(shard.totals.values())})
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     with atomic_write(path) as file:
         np.savez(file, **arrays)
 
@@ -118,14 +121,11 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[An
     """Read to the member's end, where its checksum is tested, and allocate no more than the file holds."""
     if member.compress_type != zipfile.ZIP_STORED:
         raise ValueError("compressed")
-    with archive.open(member) as stream:
-        np.lib.format.read_magic(stream)
-        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
-        data = bytearray(stream.read())
+    data = archive.read(member)
+    shape, dtype, offset = _read_header(io.BytesIO(data))
     if dtype.kind not in "biuf":
         raise ValueError("not numbers")
-    array = np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C")
-    return array.astype(dtype.newbyteorder("="), copy=False)
+    return np.frombuffer(data, dtype, offset=offset).reshape(shape).astype(dtype.newbyteorder("="))
 
 
 def _shard(

@@ -24,7 +24,9 @@ from urllib.parse import quote
 import numpy as np
 from numpy.typing import NDArray
 
+from .arrays import _read_header
 from .atomic import atomic_write
+from .columns import BadFile
 
 MANIFEST = "manifest.json"
 CHECKS = "checks.npz"
@@ -34,6 +36,7 @@ _FORMAT = "gpusampler-analysis"
 _VERSION = 1
 _LARGEST_MANIFEST = 1 << 26
 _LONGEST_FILE_NAME = 255
+_BLOCK = 1 << 20
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff/\\:*?"<>|%]|^\.')
 _DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
@@ -87,7 +90,7 @@ def metric_file(folder: Path, column: str | None) -> Path:
             f"{folder}: column must name one of the metrics, {describe_metrics(manifest.kinds)}; "
             f"found {column!r}"
         )
-    return _checked_file(folder, column, manifest.results[column])
+    return _checked_file(folder, column, manifest.results[column])[0]
 
 
 def describe_metrics(kinds: dict[str, str]) -> str:
@@ -134,11 +137,8 @@ def write_result(folder: Path, name: str, values: NDArray[Any]) -> Result:
 
 def read_result(folder: Path, name: str, result: Result) -> NDArray[Any]:
     """Read one metric's file in full, and check that its values are the ones that were written."""
-    path = _checked_file(folder, name, result)
-    values: NDArray[Any] = np.load(path, allow_pickle=False).astype(result.dtype, copy=False)
-    if _checksum(values) != result.crc32:
-        raise _changed(path, "its checksum differs from the manifest's")
-    return values
+    path, dtype, offset = _checked_file(folder, name, result)
+    return np.fromfile(path, dtype, offset=offset).reshape(result.shape).astype(result.dtype, copy=False)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -220,24 +220,29 @@ def _field(parent: Any, key: str, *types: type) -> Any:
     return parent[key]
 
 
-def _checked_file(folder: Path, name: str, result: Result) -> Path:
-    """Return a metric's path, once its header and its length agree with the manifest."""
+def _checked_file(folder: Path, name: str, result: Result) -> tuple[Path, np.dtype[Any], int]:
+    """Return a metric's path, dtype and offset, once its header and values agree with the manifest."""
     path = folder / file_name(name)
     if not path.is_file():
         raise FileNotFoundError(f"{path}: no such file, though the manifest lists the metric {name!r}")
     with open(path, "rb") as file:
         try:
-            np.lib.format.read_magic(file)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-        except Exception as error:  # NumPy hands the header to Python's parser, which raises many kinds.
+            shape, dtype, offset = _read_header(file)
+        except BadFile as error:
             raise _changed(path, f"its header cannot be read ({error!s:.100})") from None
-        needed = file.tell() + math.prod(shape) * dtype.itemsize
-    if (dtype.name, shape) != (result.dtype, result.shape):
-        listed = f"{result.dtype} {list(result.shape)!r:.60}"
-        raise _changed(path, f"the manifest lists {listed}; found {dtype.name} {list(shape)}")
-    if (length := path.stat().st_size) != needed:
-        raise _changed(path, f"it must have {needed} bytes; found {length}")
-    return path
+        if (dtype.name, shape) != (result.dtype, result.shape):
+            listed = f"{result.dtype} {list(result.shape)!r:.60}"
+            raise _changed(path, f"the manifest lists {listed}; found {dtype.name} {list(shape)}")
+        needed = offset + math.prod(shape) * dtype.itemsize
+        if (length := path.stat().st_size) != needed:
+            raise _changed(path, f"it must have {needed} bytes; found {length}")
+        file.seek(offset)
+        checksum = 0
+        while block := file.read(_BLOCK):
+            checksum = _checksum(np.frombuffer(block, dtype), checksum)
+    if checksum != result.crc32:
+        raise _changed(path, "its checksum differs from the manifest's")
+    return path, dtype, offset
 
 
 def _changed(path: Path, cause: str) -> ValueError:
@@ -246,5 +251,5 @@ def _changed(path: Path, cause: str) -> ValueError:
     )
 
 
-def _checksum(values: NDArray[Any]) -> int:
-    return zlib.crc32(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1).data)
+def _checksum(values: NDArray[Any], start: int = 0) -> int:
+    return zlib.crc32(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1).data, start)

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import multiprocessing
 import random
+import types
 import warnings
 
 import numpy as np
@@ -161,6 +162,50 @@ def test_values_stay_exact():
     assert one(range(2), lambda b: [math.inf, -math.inf]).tolist() == [math.inf, -math.inf]
     ints_then_floats = [2**30 + 1] * 4100 + [0.1]
     assert one(ints_then_floats, lambda b: b, collate_fn=list).tolist() == ints_then_floats
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda x: x.masked_fill_(x == 30, -100), lambda x: x[0].zero_(), lambda x: x.numpy().fill(0)],
+)
+@pytest.mark.parametrize(
+    ("collate", "get"),
+    [
+        (torch.stack, lambda b: b),
+        (lambda rows: {"a": [torch.stack(rows)]}, lambda b: b["a"][0]),
+        (lambda rows: Record(torch.stack(rows), None), lambda b: b.x),
+        (lambda rows: types.SimpleNamespace(x=torch.stack(rows)), lambda b: b.x),
+    ],
+)
+def test_only_the_last_metric_may_write_to_tensors(write, collate, get):
+    def writes(batch):
+        write(get(batch))
+        return get(batch)[:, 0]
+
+    def reads(batch):
+        return get(batch).sum(1)
+
+    options = {"batch_size": 4, "collate_fn": collate, "progress": False}
+    with pytest.raises(ValueError, match="metric 'writes' must not write"):
+        analyze(GRID, {"writes": writes, "reads": reads}, **options)
+    assert analyze(GRID, {"reads": reads, "writes": writes}, **options)["reads"].tolist() == ROW_SUMS
+
+
+def test_edits_to_containers_arrays_and_inference_tensors_reach_no_other_metric():
+    def collate(rows):
+        x = torch.stack(rows)
+        return {"tensor": x, "array": x.numpy().copy(), "lists": x.tolist(), "key": x}
+
+    def edits(batch):
+        batch["tensor"].zero_()
+        batch["array"].fill(0)
+        batch["lists"][0].clear()
+        return batch.pop("key")[:, 0]
+
+    readers = {key: lambda b, key=key: [int(sum(row)) for row in b[key]] for key in collate([GRID[0]])}
+    with torch.inference_mode():
+        results = analyze(GRID, {"edits": edits, **readers}, collate_fn=collate, progress=False)
+    assert [results[key].tolist() for key in readers] == [ROW_SUMS] * 4
 
 
 def test_a_function_may_write_to_its_batch_and_reuse_its_buffer():

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpusampler import load_metric
 from gpusampler.analysis import Total, analyze
 from gpusampler.formats.folder import file_name, is_analysis_folder, metric_file
 from tests.analysis.examples import Texts, Watched, as_lists, expected, metrics
@@ -132,6 +133,20 @@ def test_a_truncated_or_absent_metric_file(finished):
     (finished / "sum.npy").unlink()
     with pytest.raises(FileNotFoundError, match=r"sum\.npy"):
         metric_file(finished, "sum")
+
+
+@pytest.mark.parametrize("place", [200, -1])
+def test_one_changed_bit_in_a_metric_file_is_refused(tmp_path, place):
+    values = np.arange(300_000)  # Several blocks of the checksum.
+    analyze(values, {"m": lambda batch: batch}, out=tmp_path, batch_size=len(values), progress=False)
+    np.save(tmp_path / "m.npy", values.astype(">i8"))
+    assert np.array_equal(load_metric(tmp_path), values)
+    content = bytearray((tmp_path / "m.npy").read_bytes())
+    content[place] ^= 1
+    (tmp_path / "m.npy").write_bytes(content)
+    for path in (tmp_path, tmp_path / "m.npy"):
+        with pytest.raises(ValueError, match=r"m\.npy: damaged.*checksum"):
+            load_metric(path)
 
 
 def places(node):

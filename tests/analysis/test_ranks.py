@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import Subset, random_split
 
 from gpusampler.analysis import Total, analyze, team
 from gpusampler.formats.folder import metric_file
@@ -48,6 +49,8 @@ def everything():
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_share_the_work_and_all_get_one_process_result(ranks):
     seen, bars, totals = zip(*run_ranks(ranks, everything), strict=True)
+    assert [share[:3] for share in seen] == [[0, 1, 2]] * ranks  # The batch that they compare.
+    seen = [share[3:] for share in seen]
     assert sorted(sample for share in seen for sample in share) == list(range(N))
     assert max(map(len, seen)) - min(map(len, seen)) <= 2 * 3
     assert f"{N}/{N}" in bars[0]
@@ -100,6 +103,70 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_the_group_stays_usable(tmp_p
     assert run_ranks(3, failures, tmp_path) == [expected(N)] * 3
 
 
+class Files:
+    """Stands for a dataset of files, which each host keeps in a place of its own."""
+
+    def __init__(self, names, shift=0, fingerprint=False):
+        self.names, self.shift = names, shift
+        if fingerprint:
+            self._fingerprint = f"host{dist.get_rank()}"
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, i):
+        return i + self.shift
+
+
+def different_data(folder):
+    rank = dist.get_rank()
+    logging.getLogger("gpusampler").addHandler(logging.StreamHandler(log := io.StringIO()))
+
+    def one(dataset, fn=lambda batch: batch, **options):
+        return analyze(dataset, {"m": fn}, batch_size=2, progress=False, **options)["m"].tolist()
+
+    generator = torch.Generator().manual_seed(rank)
+    late = torch.tensor([0, 1, 2, 3, 4, 5, 6, rank])
+    for dataset in (
+        random_split(torch.arange(10), [8, 2], generator)[0],
+        late,
+        late.numpy() if rank else late,
+        [str(value) for value in late],
+    ):
+        with pytest.raises(ValueError, match=r"the data in .* differs between rank 0 and rank 1"):
+            one(dataset, out=folder / "refused")
+    assert not (folder / "refused").exists()
+    assert one(late, verify=False) == [0, 1, 2, 3, 4, 5, 6, 1]
+    with pytest.raises(ValueError, match="verify is True on rank 0 and False on rank 1"):
+        one(late, verify=not rank)
+
+    paths = [f"/host{rank}/{i}.jpg" for i in range(8)]
+    for names in (None, paths, np.array(paths), [(folder / path[1:], 0) for path in paths]):
+        assert one(Files(names)) == one(Files(names, fingerprint=True)) == list(range(8))
+        for dataset in (Files(names, rank), Files(names, rank, True), Subset(Files(names, rank), range(8))):
+            with pytest.raises(
+                ValueError, match="rank 0 and rank 1 get different results for samples 0 to 1"
+            ):
+                one(dataset)
+    one(Files(None), lambda batch: batch * (1 + rank * 1e-6))
+    assert not log.getvalue()
+    one(Files(None), lambda batch: batch * (1 + rank * 1e-3))
+    one(Files(None), lambda batch: torch.rand(len(batch), generator=generator))
+    one(Files(None), collate_fn=lambda items: torch.rand(len(items), generator=generator), num_workers=2)
+    warnings = log.getvalue().splitlines()
+
+    for _ in range(2):  # A device of its own is no reason for a rank to refuse the folder.
+        assert one(range(8), lambda b, device=rank, to=f"cuda:{rank}": b, out=folder / "a") == list(range(8))
+    return warnings
+
+
+def test_ranks_with_different_data_are_refused_and_harmless_differences_are_not(tmp_path):
+    warnings, silent = run_ranks(2, different_data, tmp_path)
+    causes = [line.rpartition(", but ")[2] for line in warnings]
+    assert causes == ["rounding may explain that", *["the results change on every call"] * 2]
+    assert not silent
+
+
 def with_folders(folders, fail_at=None, kill=False):
     logging.disable()
     watched = Watched(fail_at, kill)
@@ -135,7 +202,7 @@ def test_a_finished_folder_on_one_disk_reaches_the_others(tmp_path):
         run(watched=Watched(fail_at=50), out=tmp_path / "c")
     results, seen = zip(*run_ranks(3, with_folders, [tmp_path / disk for disk in "abc"]), strict=True)
     assert list(results) == [expected(N)] * 3
-    assert not seen[0]
+    assert seen[0] == [0, 1, 2]
     for disk in "abc":
         assert_finished(tmp_path / disk)
     shutil.rmtree(tmp_path / "b")
@@ -182,4 +249,4 @@ def test_torchrun_shards_the_work_before_and_after_the_script_makes_its_group(tm
     (tmp_path / "script.py").write_text(SCRIPT)
     torchrun(2, "script.py", cwd=tmp_path)
     for rank in "01":
-        assert json.loads((tmp_path / rank).read_text()) == [[expected(40), 20]] * 3
+        assert json.loads((tmp_path / rank).read_text()) == [[expected(40), 5 + 20]] * 3

@@ -121,6 +121,19 @@ class Holder(Dataset):
         return self.columns["x"][i]
 
 
+class Framed(Dataset):
+    def __init__(self, values, dtype="int64", series=False):
+        frame = pytest.importorskip("pandas").DataFrame({"x": values.numpy(), "lists": [[1]] * N})
+        frame["x"] = frame["x"].astype(dtype).where(frame.index > 0) if dtype != "int64" else frame["x"]
+        self.table = frame["x"] if series else frame
+
+    def __len__(self):
+        return N
+
+    def __getitem__(self, i):
+        return self.table.iloc[i]
+
+
 def hugging_face(values):
     return pytest.importorskip("datasets").Dataset.from_dict({"x": values.tolist()})
 
@@ -138,6 +151,9 @@ def hugging_face(values):
         lambda values: Subset(torch.arange(999), values.tolist()),
         lambda values: ConcatDataset([values[:10].tolist(), values[10:].tolist()]),
         Holder,
+        Framed,
+        functools.partial(Framed, series=True),
+        *(functools.partial(Framed, dtype=dtype) for dtype in ("string", "Int64", "category", "object")),
         hugging_face,
     ],
 )
@@ -151,6 +167,49 @@ def test_one_changed_sample_in_memory_is_refused(tmp_path, wrap):
     for same in (dataset, dataset, wrap(values.clone())):
         assert one(same, blind, tmp_path, collate_fn=list).tolist() == [0] * N
     assert_refused(tmp_path, "the data in", lambda: one(wrap(changed), blind, tmp_path, collate_fn=list))
+
+
+@pytest.mark.parametrize("wrap", [torch.Tensor.numpy, torch.Tensor.tolist, TensorDataset, Holder, Framed])
+def test_changed_data_in_another_container_is_refused(tmp_path, wrap):
+    def blind(batch):
+        return [0] * len(batch)
+
+    values = torch.arange(N)
+    for same in (values, values.numpy(), Holder(values)):
+        assert one(same, blind, tmp_path, collate_fn=list).tolist() == [0] * N
+    values[21] = 0
+    assert_refused(tmp_path, "the data in", lambda: one(wrap(values), blind, tmp_path, collate_fn=list))
+
+
+def ignores(setting, batch=None, *, other=0):
+    return setting if batch is None else batch
+
+
+@pytest.mark.parametrize(
+    "metric_of",
+    [
+        lambda value: functools.partial(ignores, value),
+        lambda value: functools.partial(ignores, other=value),
+        lambda value: functools.partial(lambda batch, **options: batch, cap=value),
+        lambda value: lambda batch, cap=value: batch,
+        lambda value: lambda batch, *, cap=value: batch,
+        lambda value: eval("lambda batch: inner(batch)", {"inner": functools.partial(ignores, value)}),
+    ],
+)
+def test_other_settings_are_refused_even_if_no_checked_sample_shows_them(tmp_path, metric_of):
+    for i, (old, new) in enumerate([(9, 8), (0.5, 0.6), ("a", "b"), (True, False), (None, 1), ((1,), (2,))]):
+        call = functools.partial(one, range(8), out=tmp_path / str(i))
+        assert call(metric_of(old)).tolist() == call(metric_of(old)).tolist() == list(range(8))
+        assert_refused(
+            tmp_path, "an argument or default of metric 'm'", functools.partial(call, metric_of(new))
+        )
+
+
+def test_a_setting_of_a_built_in_function_is_checked(tmp_path):
+    one(range(N), functools.partial(torch.clamp, max=999), tmp_path)
+    assert_refused(
+        tmp_path, "an argument", lambda: one(range(N), functools.partial(torch.clamp, max=198), tmp_path)
+    )
 
 
 def scored(model, batch):
@@ -245,6 +304,34 @@ def test_other_files_are_never_overwritten(tmp_path, name, error):
     (tmp_path / name).rename(tmp_path / ".notes.tmp")
     run(tmp_path)
     assert (tmp_path / ".notes.tmp").read_text() == "{}"
+
+
+def test_other_files_among_the_shards_are_kept(tmp_path):
+    (tmp_path / ".shards/more").mkdir(parents=True)
+    for name in ("mine.tar", "mine.npz", "more/0.npz", "0.npz"):
+        (tmp_path / ".shards" / name).write_text("x")
+    with pytest.raises(FileExistsError, match=r"0\.npz is no part"):
+        run(tmp_path)
+    (tmp_path / ".shards/0.npz").unlink()
+    mine = snapshot(tmp_path / ".shards")
+    interrupt(tmp_path)
+    for _ in range(2):
+        assert as_lists(run(tmp_path)) == expected(N)
+        assert snapshot(tmp_path / ".shards") == mine
+
+
+def test_a_transposed_total_resumes(tmp_path):
+    grid, fail = torch.arange(6).reshape(2, 3), [150]
+
+    def total(batch):
+        assert not any(sample in batch for sample in fail)
+        return grid.T
+
+    with pytest.raises(RuntimeError, match="AssertionError"):
+        one(range(N), Total(total), tmp_path)
+    fail.clear()
+    for _ in range(2):
+        assert torch.equal(one(range(N), Total(total), tmp_path), grid.T * (N // 4))
 
 
 def test_two_jobs_with_one_out_do_not_mix(tmp_path):
