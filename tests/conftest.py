@@ -31,7 +31,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _not_under_a_launcher(monkeypatch):
-    for name in ("RANK", "WORLD_SIZE"):
+    # The last would make a pytest that a test starts turn its benchmarks off.
+    for name in ("RANK", "WORLD_SIZE", "PYTEST_XDIST_WORKER"):
         monkeypatch.delenv(name, raising=False)
 
 
