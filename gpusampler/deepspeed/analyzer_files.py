@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..analysis.shards import Shard, describe
 from ..formats.atomic import atomic_write, sync_folder
-from ..formats.indexed import _pair, _publish, _staged, write_indexed
+from ..formats.indexed import pair_paths, publish, staged_path, write_indexed
 
 Rows = tuple[NDArray[Any], NDArray[Any]]  # All rows' values, and each row's length.
 
@@ -80,7 +80,7 @@ def _per_sample_rows(values: NDArray[Any], ids: NDArray[Any] | None) -> Iterator
 
 def newest(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
     """Return where to read a pair so that it fits the metric's others, even after a reduce was killed."""
-    index = _pair(path)[1]
+    index = pair_paths(path)[1]
     waiting = index.parent / _READY / index.name
     return waiting if waiting.is_file() else path
 
@@ -111,19 +111,19 @@ def _move_in(folder: Path) -> None:
     if not ready.is_dir():
         return
     for index in list(ready.glob("*.idx")):
-        rows, (bin_path, idx_path) = index.with_suffix(".bin"), _pair(folder / index.name)
-        _staged(bin_path).unlink(missing_ok=True)
+        rows, (bin_path, idx_path) = index.with_suffix(".bin"), pair_paths(folder / index.name)
+        staged_path(bin_path).unlink(missing_ok=True)
         try:
-            os.link(rows, _staged(bin_path))
+            os.link(rows, staged_path(bin_path))
         except OSError:  # A file system without hard links.
             with open(rows, "rb") as source, atomic_write(ready / "copy") as copy:
                 shutil.copyfileobj(source, copy)
-            os.replace(ready / "copy", _staged(bin_path))
-        os.replace(index, _staged(idx_path))
-    staged = [_pair(index.with_suffix("")) for index in folder.glob("*.idx.new")]
+            os.replace(ready / "copy", staged_path(bin_path))
+        os.replace(index, staged_path(idx_path))
+    staged = [pair_paths(index.with_suffix("")) for index in folder.glob("*.idx.new")]
     sync_folder(folder)
     for _, idx_path in staged:  # DeepSpeed knows no staged pairs, and must never see old and new together.
         idx_path.unlink(missing_ok=True)
     for pair in staged:
-        _publish(*pair)
+        publish(*pair)
     shutil.rmtree(ready)

@@ -85,48 +85,48 @@ def write_indexed(path: str | os.PathLike[str], values: ArrayLike, sizes: ArrayL
     offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
     documents = np.array([0, len(lengths)], "<i8")
 
-    bin_path, idx_path = _pair(path)
-    _publish(bin_path, idx_path)
+    bin_path, idx_path = pair_paths(path)
+    publish(bin_path, idx_path)
     try:
-        with atomic_write(_staged(bin_path)) as file:
+        with atomic_write(staged_path(bin_path)) as file:
             file.write(np.ascontiguousarray(flat, dtype).data)
-        with atomic_write(_staged(idx_path)) as file:
+        with atomic_write(staged_path(idx_path)) as file:
             file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(documents)))
             for part in (lengths, offsets.astype("<i8", copy=False), documents):
                 file.write(part.data)
     except BaseException:
-        if not _staged(idx_path).exists():
-            _staged(bin_path).unlink(missing_ok=True)
+        if not staged_path(idx_path).exists():
+            staged_path(bin_path).unlink(missing_ok=True)
         raise
-    _publish(bin_path, idx_path)
+    publish(bin_path, idx_path)
 
 
-def _pair(path: str | os.PathLike[str]) -> tuple[Path, Path]:
+def pair_paths(path: str | os.PathLike[str]) -> tuple[Path, Path]:
     name = os.fspath(path)
     stem = name[:-4] if name.endswith((".bin", ".idx")) else name
     return Path(stem + ".bin"), Path(stem + ".idx")
 
 
-def _staged(path: Path) -> Path:
+def staged_path(path: Path) -> Path:
     return path.with_name(path.name + ".new")
 
 
 def _current_pair(path: str | os.PathLike[str]) -> tuple[Path, Path]:
     """The files to read: the staged ones, if a writer was stopped after it had completed them."""
-    bin_path, idx_path = _pair(path)
-    if not _staged(idx_path).exists():
+    bin_path, idx_path = pair_paths(path)
+    if not staged_path(idx_path).exists():
         return bin_path, idx_path
-    return _staged(bin_path) if _staged(bin_path).exists() else bin_path, _staged(idx_path)
+    return staged_path(bin_path) if staged_path(bin_path).exists() else bin_path, staged_path(idx_path)
 
 
-def _publish(bin_path: Path, idx_path: Path) -> None:
+def publish(bin_path: Path, idx_path: Path) -> None:
     """Move a complete staged pair into place, if there is one."""
-    if not _staged(idx_path).exists():
+    if not staged_path(idx_path).exists():
         return
     idx_path.unlink(missing_ok=True)  # other readers must never see the old index with the new rows
-    if _staged(bin_path).exists():
-        os.replace(_staged(bin_path), bin_path)
-    os.replace(_staged(idx_path), idx_path)
+    if staged_path(bin_path).exists():
+        os.replace(staged_path(bin_path), bin_path)
+    os.replace(staged_path(idx_path), idx_path)
     sync_folder(idx_path.parent)
 
 

@@ -128,7 +128,10 @@ def _read_folder(folder: Path, column: str | None) -> NDArray[Any]:
 
         return read_shards(shards, column)
 
-    if pairs := sorted([*folder.glob(f"*{_PER_SAMPLE}.idx"), *folder.glob(f"*/*{_PER_SAMPLE}.idx")]):
+    # A reduce that was killed in its last renames leaves only staged indexes, which are whole.
+    patterns = [f"{below}*{_PER_SAMPLE}.idx{staged}" for below in ("", "*/") for staged in ("", ".new")]
+    found = (path for pattern in patterns for path in folder.glob(pattern))
+    if pairs := sorted({path.with_name(path.name.removesuffix(".new")) for path in found}):
         # Beside the final files lie those of each worker, in folders that are not named after a metric.
         names = {path: path.stem.removesuffix(_PER_SAMPLE) for path in pairs}
         if final := [path for path in pairs if path.resolve().parent.name == names[path]]:

@@ -150,7 +150,7 @@ def test_a_reduce_killed_at_any_point_leaves_the_old_index_or_the_new(tmp_path, 
     del expected["t_metric_value"]
     metric, found = files(tmp_path, "m", old) | discrete([4], []), []
     for moment in moments:
-        assert load_metric(moment / "m/m_sample_to_metric").tolist() in (old, new)
+        assert load_metric(moment).tolist() in (old, new)
         paths = {f"index_to_{to}_path": str(moment / f"m/m_index_to_{to}") for to in ("sample", "metric")}
         found.append(pools.index(set(next(iter(build(section({"m": metric | paths}), 20, 20))))))
         analyzer(moment, dataset=new).run_reduce()
