@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..formats.arrays import _read_header
+from ..formats.arrays import read_header
 from ..formats.atomic import atomic_write
 from . import totals
 
@@ -122,7 +122,7 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[An
     if member.compress_type != zipfile.ZIP_STORED:
         raise ValueError("compressed")
     data = archive.read(member)
-    shape, dtype, offset = _read_header(io.BytesIO(data))
+    shape, dtype, offset = read_header(io.BytesIO(data))
     if dtype.kind not in "biuf":
         raise ValueError("not numbers")
     return np.frombuffer(data, dtype, offset=offset).reshape(shape).astype(dtype.newbyteorder("="))

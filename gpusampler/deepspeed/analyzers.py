@@ -296,6 +296,7 @@ class DistributedDataAnalyzer:
         sample_indices: Any = None,
         *,
         index_key: str | None = "index",
+        verify: bool = True,
     ) -> None:
         self.dataset = dataset
         self.comm_group = comm_group
@@ -313,6 +314,7 @@ class DistributedDataAnalyzer:
         self.device = device
         self.sample_indices = sample_indices
         self.index_key = index_key
+        self.verify = checks.flag("verify", verify)
         if absent in make_job(self).functions.values():
             raise ValueError("metric_functions must have a function for each of metric_names; found none")
 
@@ -335,7 +337,7 @@ class DistributedDataAnalyzer:
                 _write(job, self.save_path, name, values, None)
 
         job = team.own(prepare)
-        results = run(job, team, progress=False, check_shard=check_whole)
+        results = run(job, team, progress=False, verify=self.verify, check_shard=check_whole)
         team.share(0, write)
 
 

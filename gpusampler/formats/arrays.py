@@ -28,7 +28,7 @@ class _Header(NamedTuple):
 def read_npy(path: Path, column: str | None) -> NDArray[Any]:
     """Map the array copy-on-write. `column` picks a field of a structured array."""
     with open(path, "rb") as file:
-        header = _read_header(file)
+        header = read_header(file)
         count = _count(header, os.fstat(file.fileno()).st_size)
         array = np.asarray(np.memmap(file, header.dtype, "c", header.offset, count))
     if (names := array.dtype.names) is None:
@@ -45,7 +45,7 @@ def read_npz(path: Path, column: str | None) -> NDArray[Any]:
         headers = []
         for member in members:
             with archive.open(member) as stream:
-                headers.append(_read_header(stream))
+                headers.append(read_header(stream))
         chosen = choose(
             [member.filename.removesuffix(".npy") for member in members],
             [len(headers) == 1 or (_is_number(h.dtype) and is_column(h.shape)) for h in headers],
@@ -86,7 +86,7 @@ def _numbers(array: NDArray[Any]) -> NDArray[Any]:
     return array.reshape(-1)
 
 
-def _read_header(file: IO[bytes]) -> _Header:
+def read_header(file: IO[bytes]) -> _Header:
     start = io.BytesIO(file.read(_LONGEST_HEADER))
     with parsed_as("a NumPy array"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about headers that Python 2 wrote

@@ -24,7 +24,7 @@ from urllib.parse import quote
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import _read_header
+from .arrays import read_header
 from .atomic import atomic_write
 from .columns import BadFile
 
@@ -227,7 +227,7 @@ def _checked_file(folder: Path, name: str, result: Result) -> tuple[Path, np.dty
         raise FileNotFoundError(f"{path}: no such file, though the manifest lists the metric {name!r}")
     with open(path, "rb") as file:
         try:
-            shape, dtype, offset = _read_header(file)
+            shape, dtype, offset = read_header(file)
         except BadFile as error:
             raise _changed(path, f"its header cannot be read ({error!s:.100})") from None
         if (dtype.name, shape) != (result.dtype, result.shape):
