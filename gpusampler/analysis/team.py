@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import datetime
 import functools
 import itertools
@@ -20,6 +21,9 @@ T = TypeVar("T")
 _MESSAGE_BYTES = 1 << 26  # The most that one collective holds, since under NCCL it is the model's memory.
 _PATIENCE = datetime.timedelta(minutes=30)  # As for torch's own gloo groups.
 _private_groups = itertools.count()
+# A gloo thread that drops the last hold on a tensor needs the GIL, which older torch keeps while it waits
+# for that thread to destroy a group. Holding the latest work here keeps the two from locking each other.
+_recent_work: collections.deque[Any] = collections.deque(maxlen=2)
 
 
 class Team:
@@ -71,7 +75,7 @@ class Team:
         received = bytearray()
         for start in range(0, length, _MESSAGE_BYTES):
             piece = self._piece(message, start, min(_MESSAGE_BYTES, length - start))
-            self._group.broadcast([piece], options).wait()
+            self._finish(self._group.broadcast([piece], options))
             received += piece.cpu().numpy().data
         result: T = pickle.loads(received)
         return result
@@ -98,8 +102,13 @@ class Team:
 
     def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        self._group.allgather([gathered], [tensor]).wait()
+        self._finish(self._group.allgather([gathered], [tensor]))
         return torch.stack(gathered).cpu()
+
+    def _finish(self, work: Any) -> None:
+        work.wait()
+        if self.device.type == "cpu":
+            _recent_work.append(work)
 
 
 def collective_device(backends: str, *preferred: Any) -> torch.device:

@@ -131,6 +131,8 @@ def test_choosing_among_named_arrays(tmp_path, suffix):
     ],
 )
 def test_what_people_pass_to_torch_save(tmp_path, content, dtype, values):
+    if getattr(content, "dtype", None) == torch.uint64 and torch.__version__ < "2.5":
+        pytest.skip("this torch cannot save uint64")
     torch.save(content, tmp_path / "a.pt")
     result = load_metric(tmp_path / "a.pt")
     assert (result.dtype, result.tolist(), result.requires_grad) == (dtype, values, False)
