@@ -71,7 +71,7 @@ def place_ids(k: sig.PlaceIds, _worker: slice) -> None:
         slot = (starts + placed - (counts.cumsum() - counts))[stage] + np.arange(len(stage))
         wanted = (starts[stage] >= 0) & (slot < k.capacity)
         order[slot[wanted]] = by_stage[wanted] + items.start
-        placed += counts
+        placed += counts * (starts >= 0)
 
 
 def invert_ids(k: sig.InvertIds, items: slice) -> None:
