@@ -142,9 +142,10 @@ struct PlaceIds {
 };
 
 // The inverse of a list of n ids: places[id] = where the id stands, counted from 1. Ids outside
-// 0 .. n - 1 are skipped.
+// 0 .. n - 1 are skipped. Given `marks`, it only sets marks[id] = 1, which touches far less memory.
 struct InvertIds {
   Ids places;
+  u8* marks;
   Values ids;
   u64 n;
 
@@ -153,7 +154,9 @@ struct InvertIds {
     ids.load(first, lanes, key);
     EACH_LANE {
       const u64 id = (u64)key[lane] ^ ids.bias();
-      if (id < n) places.store(id, first + lane + 1);
+      if (id >= n) continue;
+      if (marks) marks[id] = 1;
+      else places.store(id, first + lane + 1);
     }
   }
 };

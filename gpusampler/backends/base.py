@@ -17,6 +17,7 @@ from gpusampler.backends.signatures import Kernel
 Array = NDArray[Any]
 
 _NUMPY_TYPES = {
+    torch.uint8: np.uint8,
     torch.int16: np.int16,
     torch.int32: np.int32,
     torch.int64: np.int64,

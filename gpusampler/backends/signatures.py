@@ -18,6 +18,7 @@ from torch import Tensor
 
 Longs = Annotated[Tensor, torch.int64]
 MaybeLongs = Annotated[Tensor | None, torch.int64]
+MaybeBytes = Annotated[Tensor | None, torch.uint8]
 Shorts = Annotated[Tensor, torch.int16]
 Doubles = Annotated[Tensor, torch.float64]
 
@@ -182,6 +183,7 @@ class PlaceIds(NamedTuple):
 
 class InvertIds(NamedTuple):
     places: Ids
+    marks: MaybeBytes
     ids: Values
     n: int
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
+from gpusampler.backends.base import raw_array
 from gpusampler.checks import Number
 from gpusampler.schedules import exact
 from gpusampler.streams import percentiles
@@ -101,14 +102,23 @@ def places_of(backend: Backend, ids: Column) -> Column:
 
     This makes a metric that arrives sorted an ordinary one: difficulty k admits the first k ids.
     """
-    n = ids.n
-    places = backend.zeros(n, id_dtype(n))
-    backend.launch(sig.InvertIds(sig.Ids.of(places), ids.values, n), n)
-    unsigned = places.view(torch.uint32) if places.dtype == torch.int32 else places
-    column = Column.load(backend, Source(ids.name, unsigned))
+    places = backend.zeros(ids.n, id_dtype(ids.n))
+    backend.launch(sig.InvertIds(sig.Ids.of(places), None, ids.values, ids.n), ids.n)
+    return _without_gaps(backend, ids, places.view(torch.uint32) if places.dtype == torch.int32 else places)
+
+
+def check_permutation(backend: Backend, ids: Column) -> None:
+    """Raise what `places_of` would, faster. Waits for the device."""
+    marks = backend.zeros(ids.n, torch.uint8)
+    backend.launch(sig.InvertIds(sig.Ids(), marks, ids.values, ids.n), ids.n)
+    _without_gaps(backend, ids, marks)
+
+
+def _without_gaps(backend: Backend, ids: Column, by_id: Tensor) -> Column:
+    column = Column.load(backend, Source(ids.name, by_id))
     if column.least == 0:
-        missing = int((places == 0).view(torch.uint8).argmax())
-        raise ValueError(f"{ids.name} must list each id from 0 to {n - 1} once; {missing} is missing")
+        missing = int(np.argmin(raw_array(by_id.cpu())))
+        raise ValueError(f"{ids.name} must list each id from 0 to {ids.n - 1} once; {missing} is missing")
     return column
 
 

@@ -13,7 +13,7 @@ from gpusampler.backends import signatures as sig
 from gpusampler.streams import weighted
 from gpusampler.streams.base import MAX_POSITION, Share, id_dtype
 from gpusampler.streams.columns import Column, summarize
-from gpusampler.streams.criteria import ByValue, places_of
+from gpusampler.streams.criteria import ByValue, check_permutation, places_of
 from gpusampler.streams.pools import MAX_LEG, Change, Era, Pools, PrefixPools, Stage, stage_index
 from gpusampler.streams.staged import Pace, StagedStream
 from gpusampler.streams.weighted import WeightTable
@@ -55,14 +55,16 @@ def sorted_pools(backend: Backend, n: int, orders: Sequence[Column]) -> Pools:
 
     A difficulty is then how many of them are admitted. With no metrics, all always are.
     """
-    criteria = [ByValue(places_of(backend, ids)) for ids in orders]
     if len(orders) > 1:
-        return Pools(backend, n, criteria)
-    order = None
-    if orders:
-        ids, dtype = orders[0].values.data, id_dtype(n)
-        order = backend.copy(ids).view(dtype) if ids.element_size() == dtype.itemsize else ids.to(dtype)
-    return PrefixPools(backend, n, criteria, order)
+        return Pools(backend, n, [ByValue(places_of(backend, ids)) for ids in orders])
+    if not orders:
+        return PrefixPools(backend, n, [], None)
+    check_permutation(backend, orders[0])
+    ids, dtype = orders[0].values.data, id_dtype(n)
+    order = backend.copy(ids).view(dtype) if ids.element_size() == dtype.itemsize else ids.to(dtype)
+    # Prefixes need no places, only their range.
+    places = Column(orders[0].name, sig.Values.of(order), least=1, most=n, digest=0)
+    return PrefixPools(backend, n, [ByValue(places)], order)
 
 
 class WeightedCurriculumStream(CurriculumStream):

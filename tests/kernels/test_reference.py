@@ -11,7 +11,7 @@ from gpusampler.backends.base import raw_array
 from gpusampler.backends.native import NativeBackend
 from gpusampler.samplers.frozen import Frozen
 from gpusampler.streams.columns import Column, Source
-from gpusampler.streams.criteria import places_of
+from gpusampler.streams.criteria import check_permutation, places_of
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,8 @@ def launches():
         patch.setattr(NativeBackend, "launch", record)
         assert selfcheck.failures() == []
         native.launch(sig.Philox(native.zeros(2 * 257), 1, 2, 2**32 - 9), 257)
-        places_of(native, Column.load(native, Source("ids", torch.arange(257) * 5 % 257)))
+        for invert in (places_of, check_permutation):
+            invert(native, Column.load(native, Source("ids", torch.arange(257) * 5 % 257)))
     return recorded
 
 

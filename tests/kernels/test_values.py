@@ -10,7 +10,7 @@ from gpusampler import backends
 from gpusampler.backends import signatures as sig
 from gpusampler.streams import percentiles, weighted
 from gpusampler.streams.columns import Column, Source
-from gpusampler.streams.criteria import places_of
+from gpusampler.streams.criteria import check_permutation, places_of
 from tests import model
 
 INTS = [
@@ -99,9 +99,10 @@ def test_invert_ids(backend, dtype):
 
 
 @pytest.mark.parametrize("ids", [[0, 1, 1], [0, 1, 3], [0, 1, -1], [0, 1, 2**40]])
-def test_invert_ids_refuses_what_is_no_permutation(backend, ids):
+@pytest.mark.parametrize("check", [places_of, check_permutation])
+def test_invert_ids_refuses_what_is_no_permutation(backend, ids, check):
     with pytest.raises(ValueError, match="each id from 0 to 2 once; 2 is missing"):
-        places_of(backend, Column.load(backend, Source("ids", torch.tensor(ids))))
+        check(backend, Column.load(backend, Source("ids", torch.tensor(ids))))
 
 
 @pytest.mark.parametrize("bad", [torch.zeros(4, dtype=torch.int32), torch.zeros(8, dtype=torch.int64)[::2]])

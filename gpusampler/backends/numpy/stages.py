@@ -75,7 +75,9 @@ def place_ids(k: sig.PlaceIds, _worker: slice) -> None:
 
 
 def invert_ids(k: sig.InvertIds, items: slice) -> None:
-    assert k.places.data is not None
     ids = common.load_keys(k.ids, items).view(u64) ^ u64(k.ids.bias)
     inside = ids < u64(k.n)
-    raw_array(k.places.data)[ids[inside].view(np.int64)] = common.numbers(items)[inside] + u64(1)
+    if k.marks is not None:
+        k.marks.numpy()[ids[inside].view(np.int64)] = 1
+    elif k.places.data is not None:
+        raw_array(k.places.data)[ids[inside].view(np.int64)] = common.numbers(items)[inside] + u64(1)
