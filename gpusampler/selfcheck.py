@@ -102,6 +102,9 @@ CASES: dict[str, Callable[[], Iterable[int]]] = {
     "mixture": lambda: _mixture([5, 0, 300, 10**12], [0.25, 0, 0.5, 1e-3], step=10**9, steps_per_epoch=40),
     "mixture_temperature": lambda: _mixture([10, 200, 3000], None, temperature=3),
     "mixture_scheduled": lambda: _mixture([10, 200, 900], Discrete([[1, 0, 2], [3, 3, 1]], [25])),
+    "mixture_feedback": lambda: _mixture(
+        [10, 200, 900], lambda step: [1, 5, step // 40], step=50, steps_per_epoch=13
+    ),
     "mixture_blocks": lambda: _mixture([900, 10**9], [1, 2], step=10**7 + 90),
     "mixture_labels": _labels,
     "priority": _priority,

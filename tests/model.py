@@ -82,11 +82,15 @@ def _ties(n):
     return [permute(i, n, words(0, TIE, 0, 0)) for i in range(n)]
 
 
-class Clusters:
-    """Draws piece by piece, keeping a count for each cluster."""
+def bit_reversed(number):
+    return int(format(number % WORD, "032b")[::-1], 2)
 
-    def __init__(self, seed, first_number=0):
-        self.seed, self.first_number = seed, first_number
+
+class Clusters:
+    """Draws piece by piece, keeping a count for each cluster. An epoch is `seats` periods."""
+
+    def __init__(self, seed, seats, first_number=0):
+        self.seed, self.seats, self.first_number = seed, seats, first_number
         self.members, self.drawn, self.unseen = [], [], []
 
     def add(self, ids):
@@ -99,10 +103,14 @@ class Clusters:
         return [i for members in self.members for i in members]
 
     def quotas(self, shares, length, stage_start, period):
-        offset = words(self.seed, QUOTA, 0, stage_start)[0] + int(format(period % WORD, "032b")[::-1], 2)
+        key, (epoch, turn) = words(self.seed, QUOTA, 0, stage_start), divmod(period, self.seats)
+        offset = (key[0] + bit_reversed(epoch)) % WORD
         sums = [0, *itertools.accumulate(shares)]
-        ends = [(each * length * WORD // sums[-1] + offset % WORD) // WORD for each in sums]
-        return [b - a for a, b in itertools.pairwise(ends)]
+        ends = [(each * length * self.seats * WORD // sums[-1] + offset) // WORD for each in sums]
+        seat, dealer = sorted(range(self.seats), key=bit_reversed)[turn], below(self.seats, *key[:2])
+        return [
+            sum((dealer + x) % self.seats == seat for x in range(a, b)) for a, b in itertools.pairwise(ends)
+        ]
 
     def window(self, start, slots):
         return [slots[permute(i, len(slots), words(self.seed, WINDOW, 0, start))] for i in range(len(slots))]
@@ -148,13 +156,14 @@ def pieces(by_step, period):
             yield steps[0], len(steps), stage[0]
 
 
-def curriculum(pools, step_size, period, seed, *, unseen_first=False, weights=None):
-    """Return the global stream for one pool (a set) a step, which must fill whole periods."""
+def curriculum(pools, step_size, steps_per_epoch, seed, *, feedback, unseen_first=False, weights=None):
+    """Return the global stream for one pool (a set) a step, which must fill whole epochs."""
+    period = 1 if feedback else steps_per_epoch
     stream, pool, stages = [], None, 0
     for step, steps, stage_step in pieces(pools, period):
         if pools[step] != pool:
             if pool is None or pool - pools[step]:
-                clusters, pool = Clusters(seed, stages), set()
+                clusters, pool = Clusters(seed, steps_per_epoch // period, stages), set()
             clusters.add(pools[step] - pool)
             pool, stages = pools[step], stages + 1
         start, length = step * step_size, steps * step_size
@@ -170,8 +179,9 @@ def curriculum(pools, step_size, period, seed, *, unseen_first=False, weights=No
     return stream
 
 
-def mixture(sources, weights_by_step, step_size, period, seed):
-    clusters, stream = Clusters(seed), []
+def mixture(sources, weights_by_step, step_size, steps_per_epoch, seed, *, feedback=False):
+    period = 1 if feedback else steps_per_epoch
+    clusters, stream = Clusters(seed, steps_per_epoch // period), []
     for ids in sources:
         clusters.add(ids)
     for step, steps, stage_step in pieces(weights_by_step, period):

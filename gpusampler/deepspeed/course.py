@@ -28,7 +28,8 @@ from gpusampler.streams.base import MAX_POSITION, Share
 from gpusampler.streams.columns import Column
 from gpusampler.streams.curriculum import CurriculumStream, sorted_pools
 from gpusampler.streams.pools import MAX_LEG, Change, EmptyPool, starts_and_falls
-from gpusampler.streams.staged import Pace, StagedStream
+from gpusampler.streams.staged import StagedStream
+from gpusampler.streams.windows import Pace
 
 
 @dataclass

@@ -18,7 +18,7 @@ import torch
 from gpusampler.backends.base import Array, raw_array
 from gpusampler.streams.curriculum import CurriculumStream
 from gpusampler.streams.pools import Pools, PrefixPools, Stage
-from gpusampler.streams.windows import Window, Windows
+from gpusampler.streams.windows import Window
 
 _RARE = 1e-4  # below this chance a draw, exp(-views) is within 2e-5 of the chance of never being drawn
 
@@ -57,11 +57,11 @@ def expose(
     grid = _Grid.of(stream, spans, len(eras)) if weights is None else None
     count = n if grid is None else math.prod(grid.shape)
     views, never, admitted = np.zeros(count), np.ones(count), np.zeros(count, bool)
-    quotas, exact = _Quotas(stream, seed), False
+    exact = False
     for era in eras:
         ids, sizes = _samples(stream, era[-1].stage) if grid is None else grid.cells(era)
         if weights is None:
-            own_views, own_never, exact = quotas.by_cluster(era)
+            own_views, own_never, exact = _by_cluster(stream, era, seed)
             own_views, own_never = np.repeat(own_views, sizes), np.repeat(own_never, sizes)
         else:
             own_views, own_never = _by_weight(era, weights[ids].astype(np.float64, copy=False))
@@ -135,40 +135,26 @@ def _levels(stage: Stage) -> tuple[int, ...]:
     return stage.era.levels[bisect.bisect_left(stage.era.ends, stage.size)]
 
 
-class _Quotas(Windows):
-    """A stream's windows, whose ledger tells what each cluster has given."""
-
-    def __init__(self, stream: CurriculumStream, seed: int) -> None:
-        pace = stream.pace
-        super().__init__(stream.stages, pace.step_size, pace.steps_per_epoch, unseen_first=pace.unseen_first)
-        self._seed = seed
-
-    def by_cluster(self, era: Sequence[Span]) -> tuple[Array, Array, bool]:
-        """Return the mean views of each cluster, the share of it never seen, and whether that is exact."""
-        last = era[-1]
-        sizes = np.diff(last.stage.bounds)
-        passes, drawn = np.zeros(len(sizes)), np.zeros(len(sizes), np.int64)
-        # Up to its last piece, what a stage did not give by quota it gave in whole windows.
-        piece = max(last.start, (last.stop - 1) // self._period * self._period)
-        for stage, start, stop in [*era[:-1], last._replace(stop=piece)]:
-            if start < stop:
-                before = int(drawn.sum())
-                drawn[: stage.clusters] = self._drawn_before(stop)
-                passes[: stage.clusters] += (stop - start - (int(drawn.sum()) - before)) // stage.size
-        views = passes + drawn / sizes
-        unseen = np.where(passes > 0, 0.0, np.maximum(sizes - drawn, 0))
-        exact = True
-        for window in self.cover(self._seed, piece, last.stop):
-            exact = window.stop <= last.stop
-            given, unseen = _through(window, min(window.stop, last.stop) - window.start, sizes, unseen)
-            views += given
-        return views, unseen / sizes, exact or not unseen.any()
-
-    def _drawn_before(self, position: int) -> Array:
-        """Return how many draws each cluster gave by quota before `position`, where a piece ends."""
-        self._piece(self._seed, position - 1)
-        assert self._latest is not None
-        return self._latest[1].drawn
+def _by_cluster(stream: CurriculumStream, era: Sequence[Span], seed: int) -> tuple[Array, Array, bool]:
+    """Return the mean views of each cluster, the share of it never seen, and whether that is exact."""
+    last, epoch = era[-1], stream.pace.step_size * stream.pace.steps_per_epoch
+    sizes = np.diff(last.stage.bounds)
+    passes, drawn = np.zeros(len(sizes)), np.zeros(len(sizes), np.int64)
+    # Up to its last piece, what a stage did not give by quota it gave in whole windows.
+    piece = max(last.start, (last.stop - 1) // epoch * epoch)
+    for stage, start, stop in [*era[:-1], last._replace(stop=piece)]:
+        if start < stop:
+            before = int(drawn.sum())
+            drawn[: stage.clusters] = stream.windows.drawn_before(seed, stop)
+            passes[: stage.clusters] += (stop - start - (int(drawn.sum()) - before)) // stage.size
+    views = passes + drawn / sizes
+    unseen = np.where(passes > 0, 0.0, np.maximum(sizes - drawn, 0))
+    exact = True
+    for window in stream.windows.cover(seed, piece, last.stop):
+        exact = window.stop <= last.stop
+        given, unseen = _through(window, min(window.stop, last.stop) - window.start, sizes, unseen)
+        views += given
+    return views, unseen / sizes, exact or not unseen.any()
 
 
 def _through(window: Window, length: int, sizes: Array, unseen: Array) -> tuple[Array | float, Array]:

@@ -24,8 +24,8 @@ from gpusampler.streams.columns import Column, Source
 from gpusampler.streams.criteria import ByPercentile, ByValue
 from gpusampler.streams.curriculum import CurriculumStream, WeightedCurriculumStream
 from gpusampler.streams.pools import MAX_LEG, Change, Pools, starts_and_falls
-from gpusampler.streams.staged import Pace
 from gpusampler.streams.weighted import require_positive
+from gpusampler.streams.windows import Pace
 
 _CRITERIA: dict[str, type[ByValue | ByPercentile]] = {"value": ByValue, "percentile": ByPercentile}
 

@@ -24,7 +24,7 @@ from gpusampler.streams import mixture
 from gpusampler.streams.base import MAX_SAMPLES
 from gpusampler.streams.columns import Column, Source
 from gpusampler.streams.pools import Change
-from gpusampler.streams.staged import Pace
+from gpusampler.streams.windows import Pace
 
 
 @dataclass

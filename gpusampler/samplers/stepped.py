@@ -20,7 +20,8 @@ from gpusampler.samplers.timeline import Timeline
 from gpusampler.schedules import abridged
 from gpusampler.streams.base import MAX_POSITION, Share
 from gpusampler.streams.pools import Change
-from gpusampler.streams.staged import Pace, StagedStream
+from gpusampler.streams.staged import StagedStream
+from gpusampler.streams.windows import Pace
 
 _MAX_GLOBAL_BATCH = 2**40
 _MAX_EPOCH_LENGTH = 2**61

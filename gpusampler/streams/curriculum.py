@@ -15,8 +15,9 @@ from gpusampler.streams.base import MAX_POSITION, Share, id_dtype
 from gpusampler.streams.columns import Column, summarize
 from gpusampler.streams.criteria import ByValue, check_permutation, places_of
 from gpusampler.streams.pools import MAX_LEG, Change, Era, Pools, PrefixPools, Stage, stage_index
-from gpusampler.streams.staged import Pace, StagedStream
+from gpusampler.streams.staged import StagedStream
 from gpusampler.streams.weighted import WeightTable
+from gpusampler.streams.windows import Pace
 
 _MEAN_WEIGHT_BITS = 20  # a pool whose scaled weights average less than this gets a scale of its own
 

@@ -16,7 +16,8 @@ from gpusampler.checks import Number
 from gpusampler.streams.columns import Column
 from gpusampler.streams.criteria import ByValue
 from gpusampler.streams.pools import Change, Era, Pools, Stage
-from gpusampler.streams.staged import Pace, StagedStream
+from gpusampler.streams.staged import StagedStream
+from gpusampler.streams.windows import Pace
 
 MAX_SOURCES = 10_000_000
 _DIGITS = 30

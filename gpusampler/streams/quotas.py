@@ -1,12 +1,17 @@
 """Whole numbers of draws in proportion to shares, by systematic rounding.
 
 Lay the shares end to end along a window, shift them all by one offset below 1, and round down. Each
-quota is then its exact share, rounded up or down. From period to period the offset steps through the
+quota is then its exact share, rounded up or down. From epoch to epoch the offset steps through the
 bit-reversed integers. That keeps the long-run shares true, and gives the quotas of any number of
-periods a closed form, so that seeking does not go through them.
+epochs a closed form, so that seeking does not go through them.
+
+Under feedback each step has a window of its own. If each were rounded alone, the errors of an epoch's
+steps would add up. So the epoch is rounded once, and its draws are dealt to its steps like cards.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,27 +20,67 @@ from gpusampler.backends.base import Array
 _BITS = 32
 
 
-def quota_ends(shares: Array, length: int, key: int, first_period: int, periods: int = 1) -> Array:
+def quota_ends(
+    shares: Array, length: int, key: int, first_period: int, periods: int = 1, *, per_epoch: int = 1
+) -> Array:
     """Return the running sums of the quotas, added over one window in each of some periods.
 
-    `shares` are running sums too, of ints of any size.
+    `shares` are running sums too, of ints of any size. `key` is 64 random bits.
     """
+    epoch, start = divmod(first_period, per_epoch)
+    ends = np.zeros(len(shares), np.int64)
+    while periods:
+        # The rest of an epoch, then all whole ones at once, then the beginning of another.
+        epochs = max(1, 0 if start else periods // per_epoch)
+        stop = min(start + periods, per_epoch)
+        rounded = _rounded(shares, length * per_epoch, key, epoch, epochs)
+        ends += rounded if stop - start == per_epoch else _dealt(rounded, key, per_epoch, start, stop)
+        epoch, start, periods = epoch + epochs, 0, periods - epochs * (stop - start)
+    return ends
+
+
+def _rounded(shares: Array, length: int, key: int, first_epoch: int, epochs: int) -> Array:
     total = int(shares[-1])
     if total * max(length, 1 << _BITS) >= 2**63:
         shares = shares.astype(object)
     scaled = shares * length
     whole = scaled // total
     fraction = (((scaled - whole * total) << _BITS) // total).astype(np.int64)
-    ends: Array = whole.astype(np.int64) * periods
-    period, stop = first_period, first_period + periods
-    while period < stop:
-        # An aligned run of 2^k periods has evenly spaced offsets, whose round-ups add up to one
+    ends: Array = whole.astype(np.int64) * epochs
+    epoch, stop = first_epoch, first_epoch + epochs
+    while epoch < stop:
+        # An aligned run of 2^k epochs has evenly spaced offsets, whose round-ups add up to one
         # rounding at 2^k times the scale (Hermite's identity).
-        k = min((period & -period or stop).bit_length(), (stop - period).bit_length()) - 1
+        k = min((epoch & -epoch or stop).bit_length(), (stop - epoch).bit_length()) - 1
         if k >= _BITS:
             ends += fraction << (k - _BITS)
         else:
-            offset = key + int(f"{period % 2**_BITS:0{_BITS}b}"[::-1], 2)
+            offset = key + int(f"{epoch % 2**_BITS:0{_BITS}b}"[::-1], 2)
             ends += (fraction + offset % (1 << (_BITS - k))) >> (_BITS - k)
-        period += 1 << k
+        epoch += 1 << k
     return ends
+
+
+def _dealt(ends: Array, key: int, seats: int, start: int, stop: int) -> Array:
+    """Deal an epoch's draws round a table, and return how many before each end reach some of its steps.
+
+    The steps take the seats in bit-reversed order, so that any run of them is spread round the table.
+    """
+    dealer = key * seats >> 64
+    rounds, rest = np.divmod(ends + dealer, seats)
+    dealt: Array = rounds * (stop - start)
+    for first, stride in _evenly_spaced(range(seats), start, stop):
+        dealt += (rest + (stride - 1 - first)) // stride - (dealer + stride - 1 - first) // stride
+    return dealt
+
+
+def _evenly_spaced(seats: range, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Yield the seats from `start` to before `stop` in bit-reversed order, as (first, stride) to the end."""
+    if start <= 0 and len(seats) <= stop:
+        yield seats.start, seats.step
+        return
+    half = (len(seats) + 1) // 2
+    if start < half:
+        yield from _evenly_spaced(seats[::2], start, stop)
+    if half < stop:
+        yield from _evenly_spaced(seats[1::2], start - half, stop - half)

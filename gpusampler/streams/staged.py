@@ -4,23 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
 from gpusampler.backends import Backend
 from gpusampler.streams.base import Share
 from gpusampler.streams.pools import Change, Era, Stage, stage_index
-from gpusampler.streams.windows import Windows
-
-
-class Pace(NamedTuple):
-    """A step is `step_size` positions. With `feedback`, changes become known only as their steps come."""
-
-    step_size: int
-    steps_per_epoch: int
-    feedback: bool = False
-    unseen_first: bool = False
+from gpusampler.streams.windows import Pace, Windows
 
 
 class StagedStream(ABC):
@@ -53,10 +43,7 @@ class StagedStream(ABC):
         self._followed = None  # so that after an error, the next call starts afresh
         if followed is None or followed != list(changes[: len(followed)]):
             followed, self.stages = [], self._clear()
-            period = 1 if self.pace.feedback else self.pace.steps_per_epoch
-            self.windows = Windows(
-                self.stages, self.pace.step_size, period, unseen_first=self.pace.unseen_first
-            )
+            self.windows = Windows(self.stages, self.pace)
         if new := changes[len(followed) :]:
             self.windows.forget_from(new[0][0])  # after a rollback, feedback may answer otherwise
             self._extend(new)

@@ -24,6 +24,15 @@ from gpusampler.streams.pools import Stage, stage_index
 from gpusampler.streams.quotas import quota_ends
 
 
+class Pace(NamedTuple):
+    """A step is `step_size` positions. With `feedback`, changes become known only as their steps come."""
+
+    step_size: int
+    steps_per_epoch: int
+    feedback: bool = False
+    unseen_first: bool = False
+
+
 @dataclass
 class Window:
     """Positions `start` to `stop`: whole windows if `ends` is None, and else one with quotas.
@@ -86,35 +95,39 @@ class _Ledger(NamedTuple):
 
 
 class Windows:
-    """`period` is in steps, and `stages` may grow."""
+    """`stages` may grow."""
 
-    def __init__(
-        self, stages: Sequence[Stage], step_size: int, period: int, *, unseen_first: bool = False
-    ) -> None:
+    def __init__(self, stages: Sequence[Stage], pace: Pace) -> None:
         self._stages = stages
-        self._step_size = step_size
-        self._period = period * step_size
-        self._unseen_first = unseen_first
-        self._latest: tuple[list[Window], _Ledger] | None = None  # a piece, and the ledger after it
+        self._step_size = pace.step_size
+        self._period = pace.step_size * (1 if pace.feedback else pace.steps_per_epoch)
+        self._periods_per_epoch = pace.steps_per_epoch if pace.feedback else 1
+        self._unseen_first = pace.unseen_first
+        self._latest: tuple[list[Window], _Ledger] | None = None
 
     def cover(self, seed: int, start: int, stop: int) -> Iterator[Window]:
         """Yield the windows that hold the positions from `start` to before `stop`."""
         while start < stop:
-            window = next(each for each in self._piece(seed, start) if start < each.stop)
+            window = next(each for each in self._piece(seed, start)[0] if start < each.stop)
             if window.stage.shares is not None:
                 window = window.block_at(start, seed, self._step_size)
             yield window
             start = window.stop
+
+    def drawn_before(self, seed: int, position: int) -> Array:
+        """Return how many draws each cluster gave by quota before `position`, where a piece ends."""
+        return self._piece(seed, position - 1)[1].drawn
 
     def forget_from(self, step: int) -> None:
         """Drop what was worked out before it was known that a stage might begin at this step."""
         if self._latest and self._latest[1].position > step * self._step_size:
             self._latest = None
 
-    def _piece(self, seed: int, position: int) -> list[Window]:
+    def _piece(self, seed: int, position: int) -> tuple[list[Window], _Ledger]:
+        """Return the windows of the piece that holds a position, and the ledger after it."""
         latest = self._latest
         if latest and latest[1].seed == seed and latest[0][0].start <= position < latest[1].position:
-            return latest[0]
+            return latest
         era = self._stages[stage_index(self._stages, position // self._step_size)].era
         era_start = self._start(era.first_stage)
         if latest and latest[1].seed == seed and era_start < latest[1].position <= position:
@@ -133,7 +146,7 @@ class Windows:
             windows, ledger = self._cut(ledger, min(stage_stop, period_stop))
             if position < ledger.position:
                 self._latest = windows, ledger
-                return windows
+                return windows, ledger
 
     def _start(self, stage: int) -> int:
         return self._stages[stage].step * self._step_size
@@ -200,7 +213,8 @@ class Windows:
         if shares is None:
             shares = stage.bounds[1:] if stage.shares is None else stage.shares
         key, _ = random_bits(ledger.seed, Purpose.QUOTA.domain(), self._start(ledger.stage))
-        return quota_ends(shares, length, key, ledger.position // self._period, periods)
+        first = ledger.position // self._period
+        return quota_ends(shares, length, key, first, periods, per_epoch=self._periods_per_epoch)
 
 
 def _steps(ends: Array) -> Array:

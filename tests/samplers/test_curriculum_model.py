@@ -103,12 +103,12 @@ def check(metrics, feedback, **options):
         return
     sampler, batches = run()
     step_size = size * world_size * options["grad_accum_steps"]
-    period = 1 if feedback else options["steps_per_epoch"]
     stream = model.curriculum(
         expected_pools,
         step_size,
-        period,
+        options["steps_per_epoch"],
         options["seed"],
+        feedback=feedback,
         unseen_first=options["unseen_first"],
         weights=weights,
     )

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 from fractions import Fraction
@@ -24,7 +25,7 @@ def by_source(ids, sizes):
 @settings(max_examples=40)
 @given(
     sizes=st.lists(st.integers(1, 30), min_size=1, max_size=5),
-    period=st.integers(1, 6),
+    period=st.integers(1, 11),
     feedback=st.booleans(),
     data=st.data(),
 )
@@ -36,7 +37,7 @@ def test_equals_the_model(backend, sizes, period, feedback, data):
     options = {"batch_size": 3, "rank": 1, "world_size": 2, "steps_per_epoch": period, "seed": 8}
     sampler = MixtureSampler(sizes, schedule.__call__ if feedback else schedule, **options)
     sources = [range(a, b) for a, b in itertools.pairwise([0, *itertools.accumulate(sizes)])]
-    stream = model.mixture(sources, list(map(schedule, range(5 * period))), 6, 1 if feedback else period, 8)
+    stream = model.mixture(sources, list(map(schedule, range(5 * period))), 6, period, 8, feedback=feedback)
     expected = [stream[i : i + 3] for i in range(3, len(stream), 6)]
     assert epochs(sampler, 5) == expected
     sampler.seek(4 * period)
@@ -44,13 +45,14 @@ def test_equals_the_model(backend, sizes, period, feedback, data):
 
 
 @pytest.mark.parametrize("first", [0, 5, 2**32 - 3, 2**50])
-def test_the_quotas_of_many_periods_are_the_sum_of_each(first):
+@pytest.mark.parametrize("per_epoch", [1, 2, 13, 64, 10**15])
+def test_the_quotas_of_many_periods_are_the_sum_of_each(first, per_epoch):
     shares = np.cumsum([3, 0, 1, 977, 40])
+    ends = functools.partial(quota_ends, shares, 33, 0xB7E151628AED2A6A, per_epoch=per_epoch)
     for periods in (1, 2, 7, 64, 100):
-        each = sum(quota_ends(shares, 33, 12345, first + i) for i in range(periods))
-        assert quota_ends(shares, 33, 12345, first, periods).tolist() == each.tolist()
-    halves = quota_ends(shares, 33, 9, 0, 2**40 + 5) + quota_ends(shares, 33, 9, 2**40 + 5, 2**40 - 5)
-    assert halves.tolist() == quota_ends(shares, 33, 9, 0, 2**41).tolist()
+        assert ends(first, periods).tolist() == sum(ends(first + i) for i in range(periods)).tolist()
+    halves = ends(0, 2**40 + 5) + ends(2**40 + 5, 2**40 - 5)
+    assert halves.tolist() == ends(0, 2**41).tolist()
     assert np.allclose(halves / 2**41, shares * 33 / shares[-1], rtol=0, atol=1e-9)
 
 
@@ -73,6 +75,26 @@ def test_each_epoch_meets_the_shares_to_within_one(backend, weights, temperature
         for count, share in zip(by_source(flat(sampler), sizes), raised, strict=True):
             assert abs(count - 1010 * share / sum(raised)) < 1 + 1e-9
             assert share or not count
+
+
+@pytest.mark.parametrize("steps", [2, 43, 64, 171])
+def test_under_feedback_each_step_and_each_epoch_meet_the_shares_to_within_one(backend, steps):
+    sizes = [50] * 40
+    rows = np.random.default_rng(steps).integers(0, 30, (2, 40)) ** 3
+    sampler = MixtureSampler(
+        sizes, lambda step: rows[int(step >= steps + 1)], batch_size=23, steps_per_epoch=steps
+    )
+    counts = np.array([by_source(batch, sizes) for batch in epochs(sampler, 3)]).reshape(3, steps, 40)
+    for epoch, row in zip(counts[::2], rows, strict=True):  # the weights change within the middle one
+        assert (abs(epoch * row.sum() - 23 * row) < row.sum()).all()
+        assert (abs(epoch.sum(0) * row.sum() - 23 * steps * row) < row.sum()).all()
+
+
+def test_feedback_that_changes_at_every_step_favours_no_source(backend):
+    rows = [[1, 3, 0], [0, 3, 1]]
+    sampler = MixtureSampler([9, 9, 9], lambda step: rows[step % 2], batch_size=1, steps_per_epoch=64)
+    counts = by_source(flat(epochs(sampler, 25)), [9, 9, 9])
+    assert counts.tolist() == pytest.approx([200, 1200, 200], abs=50)
 
 
 def test_no_sample_gets_two_views_ahead_within_its_source(backend):
