@@ -139,10 +139,8 @@ def test_priority_step(measure, scaled, side):
         update(ids := sample())
         return ids
 
-    row, rounds = (
-        "Priority sample plus update, n = 10^7, batch 1,024",
-        20 if side == "torch.multinomial" else 500,
-    )
+    row = "Priority sample plus update, n = 10^7, batch 1,024"
+    rounds = {"torch.multinomial": 20, "numpy": 500}.get(side, 5000)  # seconds, to outlast a busy host
     assert measure(row, side, step, rounds=rounds, target=2).numel() == BATCH
 
 

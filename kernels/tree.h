@@ -57,10 +57,9 @@ struct Children {
 
   // A child in proportion to its part, so never one of weight zero.
   INLINE u64 pick(u64 random) const {
-    const u64 target = multiply_high(random, total);
-    u64 passed = 0, running = 0;
-    for (int i = 0; i < FAN - 1; ++i) passed += (running += part[i]) <= target;
-    return passed;
+    i64 left = (i64)multiply_high(random, total), child = FAN - 1;
+    for (int i = 0; i < FAN - 1; ++i) child -= (left -= (i64)part[i]) < 0;
+    return (u64)child;
   }
 };
 
@@ -162,12 +161,20 @@ struct DrawTree {
       level += tree.padded_size(tree.height - depth);
       // Only a draw that races an update on another stream can pass the level's last node.
       const u64 last = (tree.n - 1) >> (FAN_BITS * (tree.height - depth - 1));
+      // Near the root there are fewer parents than lanes, so each is read only once.
+      const bool shared = L > 1 && last / FAN < (u64)lanes;
+      Children below[L];
+      if (shared) {
+        for (u64 parent = 0; parent <= last / FAN; ++parent) below[parent].read(level + FAN * parent);
+      } else {
+        EACH_LANE {
+          Children::fetch_ahead(level, node, lane, lanes);
+          below[lane].read(level + FAN * node[lane]);
+        }
+      }
       EACH_LANE {
-        Children::fetch_ahead(level, node, lane, lanes);
-        Children below;
-        below.read(level + FAN * node[lane]);
-        const u64 child = below.pick(depth % 2 ? words.high(lane) : words.low(lane));
-        node[lane] = smaller(FAN * node[lane] + child, last);
+        const u64 random = depth % 2 ? words.high(lane) : words.low(lane);
+        node[lane] = smaller(FAN * node[lane] + below[shared ? node[lane] : lane].pick(random), last);
       }
     }
     EACH_LANE out[first + lane] = (i64)node[lane];
