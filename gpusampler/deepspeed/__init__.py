@@ -3,7 +3,8 @@
 Only `initialize` needs DeepSpeed itself.
 """
 
-from .analyzers import DataAnalyzer, DistributedDataAnalyzer
+from .analyzer import DataAnalyzer
+from .distributed_analyzer import DistributedDataAnalyzer
 from .engine import initialize
 from .sampler import DeepSpeedDataSampler
 from .scheduler import CurriculumScheduler

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from ..analysis import Total
 from ..analysis.job import Job
 from ..formats.folder import check_names
 from .analyzer_shards import absent
+
+Function = Callable[..., Any]
 
 _PER_SAMPLE = "single_value_per_sample"
 _TOTAL = "accumulate_value_over_samples"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..analysis.job import Job
 from ..analysis.shards import Shard, describe
 from ..formats.atomic import atomic_write, sync_folder
 from ..formats.indexed import pair_paths, publish, staged_path, write_indexed
@@ -57,12 +58,21 @@ def group_by_value(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], ND
     return order, ordered[starts], starts
 
 
-def write_total(save_path: Path, name: str, total: NDArray[Any]) -> None:
+def write_metric(
+    job: Job, save_path: str | os.PathLike[str], name: str, values: NDArray[Any], ids: NDArray[Any] | None
+) -> None:
+    if job.kinds[name] == "total":
+        _write_total(Path(save_path), name, values)
+    else:
+        _write_per_sample(Path(save_path), name, values, ids)
+
+
+def _write_total(save_path: Path, name: str, total: NDArray[Any]) -> None:
     """Write the file of an `accumulate_value_over_samples` metric."""
     _replace(save_path / name, iter([("metric_value", (narrowest(total.ravel()), np.array([total.size])))]))
 
 
-def write_per_sample(save_path: Path, name: str, values: NDArray[Any], ids: NDArray[Any] | None) -> None:
+def _write_per_sample(save_path: Path, name: str, values: NDArray[Any], ids: NDArray[Any] | None) -> None:
     """Write the files of a `single_value_per_sample` metric, listing ties in the order of `ids`."""
     _replace(save_path / name, _per_sample_rows(narrowest(values), ids))
 

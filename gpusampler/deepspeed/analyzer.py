@@ -1,4 +1,4 @@
-"""DeepSpeed's two data analyzers, as adapters over the map and reduce of `gpusampler.analyze`."""
+"""DeepSpeed's `DataAnalyzer`, as an adapter over the map and reduce of `gpusampler.analyze`."""
 
 from __future__ import annotations
 
@@ -8,27 +8,21 @@ import dataclasses
 import functools
 import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .. import checks
 from ..analysis import batches
-from ..analysis.job import Job
 from ..analysis.mapping import Collector, map_span, next_batch, shard_batches
 from ..analysis.reduction import Reducer, SampleIds
-from ..analysis.run import run
 from ..analysis.shards import Shard, join
 from ..analysis.team import Team
 from . import analyzer_hooks as hooks
-from .analyzer_arguments import make_job, numpy_dtypes
-from .analyzer_files import check_whole, write_per_sample, write_total
+from .analyzer_arguments import Function, make_job, numpy_dtypes
+from .analyzer_files import check_whole, write_metric
 from .analyzer_processes import map_slots
 from .analyzer_shards import MetricShards, Slot, absent, digests_of, slots
-
-Function = Callable[..., Any]
 
 
 class DataAnalyzer:
@@ -129,7 +123,7 @@ class DataAnalyzer:
             reducer.add(shard)
             results.append((reducer.results()[metric.name], shard.ids))
         for metric, (values, ids) in zip(metrics, results, strict=True):
-            _write(self._job, self.save_path, metric.name, values, ids)
+            write_metric(self._job, self.save_path, metric.name, values, ids)
             metric.mark_reduced()
 
     def run_map_reduce(self, comm_group: Any = None) -> None:
@@ -265,87 +259,6 @@ class DataAnalyzer:
         reduce(self.dataset, self.metric_names, self.metric_types, self.save_path, *layout)
         for metric in exported:
             metric.mark_reduced()
-
-
-class DistributedDataAnalyzer:
-    """DeepSpeed's `DistributedDataAnalyzer`: the ranks exchange results, and the first writes the files.
-
-    It shares `DataAnalyzer`'s differences in ids, dtypes and totals, and also differs on purpose here:
-
-    - The work is shared by rank in `comm_group`, or among all ranks; `num_workers`, if above 1, must be their
-      number. It makes no default process group, and works without one.
-    - `num_threads` above 1 is the number of loader processes. The metric functions run in the rank itself.
-    - `device` only says where NCCL's buffers go, so the default works without a GPU.
-    - A failure on one rank is raised on all.
-    """
-
-    def __init__(
-        self,
-        dataset: Any,
-        num_workers: int = 1,
-        num_threads: int | None = 1,
-        worker_id: int = 0,
-        batch_size: int = 1,
-        metric_names: Sequence[str] = (),
-        metric_functions: Sequence[Function] = (),
-        metric_types: Sequence[str] = (),
-        save_path: str | os.PathLike[str] = "./",
-        collate_fn: Function | None = None,
-        device: Any = "cuda",
-        comm_group: Any = None,
-        sample_indices: Any = None,
-        *,
-        index_key: str | None = "index",
-        verify: bool = True,
-    ) -> None:
-        self.dataset = dataset
-        self.comm_group = comm_group
-        if isinstance(comm_group, torch.distributed.ProcessGroup):
-            num_workers, worker_id = comm_group.size(), comm_group.rank()
-        self.num_workers = checks.integer("num_workers", num_workers, 1)
-        self.worker_id = checks.integer("worker_id", worker_id, 0, self.num_workers - 1)
-        self.num_threads = checks.integer("num_threads", 1 if num_threads is None else num_threads, 0)
-        self.batch_size = batch_size
-        self.metric_names = metric_names
-        self.metric_functions = metric_functions
-        self.metric_types = metric_types
-        self.save_path = save_path
-        self.collate_fn = collate_fn
-        self.device = device
-        self.sample_indices = sample_indices
-        self.index_key = index_key
-        self.verify = checks.flag("verify", verify)
-        if absent in make_job(self).functions.values():
-            raise ValueError("metric_functions must have a function for each of metric_names; found none")
-
-    def run_map_reduce(self) -> None:
-        """Analyse the dataset on all ranks, and return when the files are there."""
-        team = Team(self.comm_group, self.device)
-
-        def prepare() -> Job:
-            if self.num_workers not in (1, team.size):
-                raise ValueError(
-                    f"num_workers must be the number of ranks, {team.size}; found {self.num_workers}. "
-                    "For workers that are separate jobs, use DataAnalyzer"
-                )
-            if team.rank == 0:  # Before the work, so that a bad path costs nothing.
-                Path(self.save_path).mkdir(parents=True, exist_ok=True)
-            return make_job(self, num_workers=self.num_threads if self.num_threads > 1 else 0)
-
-        def write() -> None:
-            for name, values in results.items():
-                _write(job, self.save_path, name, values, None)
-
-        job = team.own(prepare)
-        results = run(job, team, progress=False, verify=self.verify, check_shard=check_whole)
-        team.share(0, write)
-
-
-def _write(job: Job, save_path: Any, name: str, values: Any, ids: Any) -> None:
-    if job.kinds[name] == "total":
-        write_total(Path(save_path), name, values)
-    else:
-        write_per_sample(Path(save_path), name, values, ids)
 
 
 def _resolved(shard: Shard, ids: SampleIds) -> Shard:
