@@ -150,7 +150,10 @@ def bytes_a_sample(result: Result) -> list[str]:
 def setting(machine: Result) -> str:
     installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
     versions = ", ".join(f"{name} {installed.get(name, 'not installed, so skipped')}" for name in PACKAGES)
-    cpu = f"{machine['cpu'].get('brand_raw', machine['machine'])}, {machine['cpu']['count']} cores"
+    found = machine["cpu"]
+    # A virtual machine gives processors of many generations one name.
+    generation = "".join(f", {key} {found[key]}" for key in ("family", "model") if key in found)
+    cpu = f"{found.get('brand_raw', machine['machine'])}{generation}, {found['count']} cores"
     return f"Measured on {cpu}, {machine['system']}, Python {machine['python_version']}; {versions}.\n"
 
 

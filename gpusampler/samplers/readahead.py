@@ -62,14 +62,15 @@ def read_ahead(stream: Callable[[], Stream], draw: Draw) -> Iterator[Items]:
 def cut(block: Any, batch: int | None) -> Iterator[Items]:
     """Yield a block's ints, lists of ints or tensors, a few at a time."""
     if batch is None:
-        for first in range(0, len(block), _INTS_AT_ONCE):
-            yield block[first : first + _INTS_AT_ONCE].tolist()
+        ints = memoryview(block)  # its `tolist` is faster than NumPy's
+        for first in range(0, len(ints), _INTS_AT_ONCE):
+            yield ints[first : first + _INTS_AT_ONCE].tolist()
         return
     tensors, whole = isinstance(block, Tensor), len(block) // batch * batch
     rows = block[:whole].reshape(-1, batch)
     at_once = _TENSORS_AT_ONCE if tensors else max(1, _INTS_AT_ONCE // batch)
     for first in range(0, len(rows), at_once):
         some = rows[first : first + at_once]
-        yield some.unbind() if tensors else some.tolist()
+        yield some.unbind() if tensors else memoryview(some).tolist()
     if whole < len(block):
         yield [block[whole:] if tensors else block[whole:].tolist()]
