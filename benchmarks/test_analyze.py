@@ -19,13 +19,13 @@ STORED = 200_000
 
 class Tokens(Dataset):
     def __init__(self, tokens, samples):
-        self.tokens, self.samples = tokens, samples
+        self.tokens, self.stored, self.samples = tokens, len(tokens), samples
 
     def __len__(self):
         return self.samples
 
     def __getitem__(self, i):
-        return self.tokens[i % STORED]
+        return self.tokens[i % self.stored]
 
 
 def length(batch):
@@ -33,13 +33,14 @@ def length(batch):
 
 
 @pytest.fixture(scope="module")
-def tokens():
-    return torch.randint(100, (STORED, 64), generator=torch.Generator().manual_seed(0))
+def tokens(scaled):
+    return torch.randint(100, (scaled(STORED), 64), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("way", ["dataloader", "analyze", "analyze_to_folder"])
-@pytest.mark.parametrize("samples", [STORED, 10 * STORED])
-def test_analyze(benchmark, tokens, samples, way, tmp_path):
+@pytest.mark.parametrize("times", [1, 10])
+def test_analyze(benchmark, tokens, times, way, tmp_path):
+    samples = times * len(tokens)
     dataset, folders = Tokens(tokens, samples), itertools.count()
 
     def run():
@@ -49,8 +50,8 @@ def test_analyze(benchmark, tokens, samples, way, tmp_path):
         return analyze(dataset, {"length": length}, out=out, batch_size=BATCH, progress=False)["length"]
 
     benchmark.group = f"analyze {samples:,} samples"
-    result = benchmark.pedantic(run, rounds=7 if samples == STORED else 2)
-    assert torch.equal(result, length(tokens).repeat(samples // STORED))
+    result = benchmark.pedantic(run, rounds=7 if times == 1 else 3)
+    assert torch.equal(result, length(tokens).repeat(times))
     if way == "analyze":
         benchmark.extra_info["peak_bytes"] = peak_bytes(tokens[:1].expand(samples, -1))
 
