@@ -1,8 +1,12 @@
+import functools
+import shutil
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from gpusampler import backends
+from tests.ladder import standin
 
 settings.register_profile(
     "seeded",
@@ -34,6 +38,19 @@ def _not_under_a_launcher(monkeypatch):
     # The last would make a pytest that a test starts turn its benchmarks off.
     for name in ("RANK", "WORLD_SIZE", "PYTEST_XDIST_WORKER"):
         monkeypatch.delenv(name, raising=False)
+
+
+@functools.cache
+def _stand_in_library(folder):
+    return standin.cupy.build(folder / "stand_in_kernels.so", "-O1")
+
+
+@pytest.fixture
+def stand_in(monkeypatch, tmp_path_factory):
+    """Return a function that installs a stand-in for a machine with GPUs, given `install`'s options."""
+    if shutil.which("g++") is None:
+        pytest.skip("needs g++")
+    return functools.partial(standin.install, monkeypatch, _stand_in_library(tmp_path_factory.getbasetemp()))
 
 
 @pytest.fixture(params=BACKENDS)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import threading
 import warnings
 
 import torch
 
-from gpusampler.backends import forks
+from gpusampler.backends import forks, startup
 from gpusampler.backends.base import Backend
 from gpusampler.backends.cuda import CudaBackend
 from gpusampler.backends.native import NativeBackend
@@ -17,6 +18,7 @@ from gpusampler.backends.numpy import NumpyBackend
 
 __all__ = [
     "Backend",
+    "FailedCheck",
     "NumpyBackend",
     "cpu_backend",
     "cuda_backend",
@@ -25,6 +27,10 @@ __all__ = [
     "forced",
     "native_backend",
 ]
+
+
+class FailedCheck(str):
+    """The reason for having no backend, where a GPU could be used but failed its start-up check."""
 
 
 def forced() -> str | None:
@@ -76,7 +82,8 @@ def cuda_backend(index: int | None = None) -> Backend | str:
         return "torch cannot start CUDA"
     if index is not None and index >= torch.cuda.device_count():
         return f"torch finds only {torch.cuda.device_count()} CUDA devices"
-    return _compiled(torch.cuda.current_device() if index is None else index)
+    with _building:
+        return _checked(torch.cuda.current_device() if index is None else index)
 
 
 def default_backend(index: int | None = None) -> Backend:
@@ -95,12 +102,26 @@ def default_backend(index: int | None = None) -> Backend:
 _NO_CUPY = f"CuPy is missing; install the extra gpusampler[cuda{(torch.version.cuda or '13').split('.')[0]}]"
 
 
+_building = threading.Lock()
+
+
 @functools.cache
-def _compiled(index: int) -> Backend | str:
+def _checked(index: int) -> Backend | str:
+    """Build a device's backend and check its kernels. What may pass later raises, and so is not cached."""
     try:
-        return CudaBackend(torch.device("cuda", index))
+        backend = CudaBackend(torch.device("cuda", index))
     except Exception as error:  # CuPy's errors have no common base
         return f"CuPy cannot run on cuda:{index} ({type(error).__name__}: {error})"
+    with backend.aside():
+        try:
+            wrong = startup.wrong_cases(backend)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return FailedCheck(f"cuda:{index} failed its start-up check ({type(error).__name__}: {error})")
+    if wrong:
+        return FailedCheck(f"cuda:{index} failed its start-up check (wrong results from {', '.join(wrong)})")
+    return backend
 
 
 @functools.cache

@@ -49,12 +49,13 @@ def run(args: argparse.Namespace) -> int:
     obstacles = {name: _obstacle(name) for name in _FASTEST_FIRST}
     passed = True
     for name, obstacle in obstacles.items():
-        fault = None if obstacle else _fault(name)
-        passed &= fault is None
-        good = f"self-check passed, {len(selfcheck.CASES)} known answers"
-        _row(
-            name, f"unavailable: {obstacle}" if obstacle else f"self-check FAILED: {fault}" if fault else good
-        )
+        if obstacle and not isinstance(obstacle, backends.FailedCheck):
+            _row(name, f"unavailable: {obstacle}")
+        elif fault := obstacle or _fault(name):
+            _row(name, f"self-check FAILED: {fault}")
+            passed = False
+        else:
+            _row(name, f"self-check passed, {len(selfcheck.CASES)} known answers")
 
     if forced and obstacles[forced]:
         raise ValueError(f"{_VARIABLE} is {forced}, but {obstacles[forced]}")

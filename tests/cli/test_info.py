@@ -9,6 +9,7 @@ import torch
 
 import gpusampler
 from gpusampler import backends, selfcheck
+from gpusampler.backends.cuda import CudaBackend
 from gpusampler.backends.native import NativeBackend
 from tests.processes import ROOT
 
@@ -64,6 +65,16 @@ def test_a_backend_that_draws_wrongly_fails(cli, monkeypatch):
     assert outcome.code == 1
     assert line(outcome, "native").endswith("FAILED: wrong indices in shuffle_1000")
     assert "  numpy       self-check passed" in outcome.out
+
+
+@pytest.mark.usefixtures("one_case")
+def test_a_gpu_that_fails_its_start_up_check_fails(cli, stand_in, monkeypatch):
+    stand_in(startup_check=True)
+    monkeypatch.setattr(CudaBackend, "search", lambda self, ascending, targets: targets)
+    outcome = cli("info")
+    assert outcome.code == 1
+    assert "FAILED: cuda:0 failed its start-up check (wrong results from" in line(outcome, "cuda ")
+    assert "In use: native, because cuda is unavailable: cuda:0 failed" in outcome.out
 
 
 @pytest.mark.parametrize("command", [[], ["info"], ["analyze"], ["preview"]])

@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from tests.ladder.conftest import stand_in  # noqa: F401
-
 
 @pytest.fixture(params=[pytest.param("real", marks=pytest.mark.gpu), "stand-in"], autouse=True)
 def gpu(request, monkeypatch):

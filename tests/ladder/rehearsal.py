@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ladder.conftest import stand_in  # noqa: F401
+from tests.conftest import stand_in  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -28,7 +28,7 @@ from tests.processes import ROOT
 def test_every_kernel_gives_the_known_answers(stand_in, monkeypatch, grid, order):
     for name, value in grid.items():
         monkeypatch.setattr(cuda, name, value)
-    runs.check_every_kernel(stand_in(thread_order=order))
+    runs.check_every_kernel(stand_in(thread_order=order, startup_check=True))
 
 
 @pytest.mark.usefixtures("stand_in")

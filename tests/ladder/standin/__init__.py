@@ -9,12 +9,18 @@ import sys
 import torch
 
 from gpusampler import backends
+from gpusampler.backends import startup
 from tests.ladder.standin import cupy, tensors
 from tests.ladder.standin.machine import Machine
 
+_STARTUP_CASES = startup.CASES
 
-def install(monkeypatch, library, **options):
-    """Put a new `Machine` behind `torch.cuda` and `cupy`, and return it. `library` is `cupy.build`'s."""
+
+def install(monkeypatch, library, *, startup_check=False, **options):
+    """Put a new `Machine` behind `torch.cuda` and `cupy`, and return it. `library` is `cupy.build`'s.
+
+    The start-up check is left out unless asked for: each test has a new machine, and would repeat it.
+    """
     machine = Machine(**options)
     monkeypatch.setattr(machine, "installed", True)
     for name, replacement in machine.torch_cuda().items():
@@ -22,6 +28,7 @@ def install(monkeypatch, library, **options):
     tensors.install(monkeypatch, machine)
     monkeypatch.setitem(sys.modules, "cupy", cupy.module(machine, library))
     monkeypatch.delenv("GPUSAMPLER_BACKEND", raising=False)
-    for name in ("_compiled", "_warn_once"):
+    for name in ("_checked", "_warn_once"):
         monkeypatch.setattr(backends, name, functools.cache(getattr(backends, name).__wrapped__))
+    monkeypatch.setattr(startup, "CASES", _STARTUP_CASES if startup_check else {})
     return machine

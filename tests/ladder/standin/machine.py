@@ -292,7 +292,9 @@ class Machine:
             "device": self.on_device,
             "device_count": lambda: self.devices,
             "empty_cache": lambda: None,
-            "get_device_properties": lambda device: types.SimpleNamespace(total_memory=self.capacity),
+            "get_device_properties": lambda device: types.SimpleNamespace(
+                name="a stand-in", total_memory=self.capacity, major=9, minor=0
+            ),
             "graph": self.capture,
             "is_available": is_available,
             "is_current_stream_capturing": is_capturing,

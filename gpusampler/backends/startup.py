@@ -1,0 +1,248 @@
+"""The check that a GPU passes before it draws anything: every kernel must agree with its NumPy reference.
+
+A case has its kernel's name, launches it on small inputs, and yields the results. It runs once on each of
+the two backends. No case feeds one kernel's output to another, since a wrong id could send that one out of
+bounds, which ends the whole process's use of CUDA.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusampler.backends import signatures as sig
+from gpusampler.backends.base import Array, Backend
+from gpusampler.backends.numpy import NumpyBackend
+
+N = 1000
+"""Items in a launch: several blocks, the last partly filled, and whole 8-byte words of any dtype."""
+
+_SEED, _DOMAIN = 0xFEDCBA9876543210, 0x0123456789ABCDEF
+_SHARE = sig.Share(skip=5, origin=2**32 - 900, run=sig.Divisor.of(7), stride=21)  # crosses 2^32
+_LEAVES = sig.FAN**3
+_STAGES = 5
+
+K = TypeVar("K", bound=sig.Kernel)
+Results = Iterator[Tensor | Array]
+
+
+class Trial:
+    """One run of a case. It makes inputs on a backend, and these are the same for every backend."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.random = np.random.default_rng(0)
+        self.workers = backend.workers(N)
+
+    def run(self, kernel: K, count: int = N) -> K:
+        self.backend.launch(kernel, count)
+        return kernel
+
+    def put(self, values: Any, dtype: Any = None) -> Tensor:
+        return self.backend.copy(torch.from_numpy(np.asarray(values, dtype)))
+
+    def read(self, tensor: Tensor) -> Array:
+        """Return a tensor's bytes as int64 on the host."""
+        return self.backend.send_to_host(tensor.view(-1).view(torch.int64))()
+
+    def zeros(self, count: int = N, dtype: torch.dtype = torch.int64) -> Tensor:
+        return self.backend.zeros(count, dtype)
+
+    def ints(self, low: int, high: int, dtype: Any = np.int64) -> Tensor:
+        return self.put(self.random.integers(low, high, N, dtype))
+
+    def weights(self, count: int = N) -> Array:
+        """Return doubles of many magnitudes, of which a tenth are zero."""
+        return self.random.lognormal(0, 4, count) * (self.random.random(count) > 0.1)
+
+    def guide(self, high: int, *rows: Any) -> sig.Guide:
+        """Return a guide from 0 to `high` into the first of some rows."""
+        shift = high.bit_length() - 3
+        bounds = np.searchsorted(rows[0], np.arange(0, high + 1, 1 << shift))
+        return sig.Guide(
+            self.put(np.concatenate(rows)), self.put([*bounds, len(rows[0]) - 1]), 0, high, shift
+        )
+
+    def cutoffs(self, by_ties: bool) -> sig.Cutoffs:
+        keys = self.guide(64, [15, 31, 31, 63, 2**63 - 1], [255, 255, 511, 767, N], [1, 3, 3, 4, 4])
+        return sig.Cutoffs(keys, 4, by_ties, sig.Permutation(N, _SEED, _DOMAIN))
+
+    def metric(self, by_ties: bool) -> sig.Values:
+        """Return values on both sides of each cutoff, or with `by_ties` mostly equal to one."""
+        return sig.Values.of(self.put(self.random.integers(0, 80, N) | 15 * by_ties))
+
+    def chunks(self, stage: Array, counters: Array) -> sig.Chunks:
+        return sig.Chunks(self.put(stage, np.int16), N, -(-N // self.workers), self.put(counters), _STAGES)
+
+    def tree(self, nodes: Array | None = None) -> sig.Tree:
+        """Return a full tree of three levels. No kernel needs its sums to be true."""
+        above = 2 * sig.FAN + sig.FAN**2
+        nodes = self.weights(above + _LEAVES) if nodes is None else np.pad(nodes, (above, 0))
+        nodes[0] = nodes.sum()
+        return sig.Tree(self.put(nodes.view(np.int64)), _LEAVES, 3, above)
+
+
+CASES: dict[str, Callable[[Trial], Results]] = {}
+
+
+def _case(function: Callable[[Trial], Results]) -> Callable[[Trial], Results]:
+    CASES[function.__name__] = function
+    return function
+
+
+def wrong_cases(backend: Backend) -> list[str]:
+    """Return the cases in which a backend differs from the reference. Waits for the device."""
+    reference = NumpyBackend()
+    return [name for name, case in CASES.items() if _results(case, backend) != _results(case, reference)]
+
+
+def _results(case: Callable[[Trial], Results], backend: Backend) -> list[bytes]:
+    trial = Trial(backend)
+    return [(trial.read(each) if isinstance(each, Tensor) else each).tobytes() for each in case(trial)]
+
+
+@_case
+def philox(t: Trial) -> Results:
+    yield t.run(sig.Philox(t.zeros(2 * N), _SEED, _DOMAIN, 2**32 - N // 2)).out
+
+
+@_case
+def positions(t: Trial) -> Results:
+    for share in (_SHARE, _SHARE._replace(run=sig.Divisor.of(1))):
+        yield t.run(sig.Positions(t.zeros(), share)).out
+
+
+@_case
+def permute(t: Trial) -> Results:
+    for size, origin in [(4 * N, 0), (10**18, 2**59)]:
+        permutation = sig.Permutation(size, _SEED, _DOMAIN)
+        yield t.run(sig.Permute(t.zeros(), _SHARE._replace(origin=origin), permutation)).out
+
+
+@_case
+def summarize(t: Trial) -> Results:
+    """Read every kind of value. The bytes lack a float's top exponent bit, so none is NaN."""
+    data, ids = t.put(t.random.integers(0, 256, 8 * N, np.uint8) & 0xBF), t.ints(0, N, np.int32)
+    dtypes = (torch.uint8, torch.int16, torch.uint64, torch.half, torch.bfloat16, torch.float, torch.double)
+    as_reals = [sig.Values.of(data.view(dtype), real=True, ids=ids) for dtype in (torch.int64, torch.uint64)]
+    for values in [*(sig.Values.of(data.view(dtype)) for dtype in dtypes), *as_reals]:
+        kernel = t.run(sig.Summarize(t.zeros(3 * t.workers), values, N, t.workers), t.workers)
+        least, most, digests = t.read(kernel.out).reshape(3, -1)
+        yield np.array([least.min(), most.max(), digests.sum()])
+
+
+@_case
+def histogram(t: Trial) -> Results:
+    """All threads share one row of counts, so an addition that is not atomic shows."""
+    for by_ties, lows, shift in [(False, [0, 16, 16, 48], 2), (True, [0, 0, 256, 512], 6)]:
+        values, highs = t.metric(by_ties), t.cutoffs(by_ties)
+        kernel = sig.Histogram(t.zeros(16), 1, values, N, t.workers, highs, t.put(lows), 2, shift)
+        yield t.run(kernel, t.workers).counts
+
+
+@_case
+def unlock(t: Trial) -> Results:
+    for by_ties in (False, True):
+        stage, stage_of = t.ints(0, 3, np.int16), t.put([1, 2, 4, 7, 300])
+        yield t.run(sig.Unlock(stage, t.metric(by_ties), t.cutoffs(by_ties), stage_of)).stage
+
+
+@_case
+def count_stages(t: Trial) -> Results:
+    chunks = t.chunks(t.random.integers(0, _STAGES, N), np.zeros((t.workers + 1, _STAGES), np.int64))
+    t.run(sig.CountStages(chunks), t.workers)
+    yield t.read(chunks.counters).reshape(-1, _STAGES).sum(axis=0)
+
+
+@_case
+def place_ids(t: Trial) -> Results:
+    stage, chunk = t.random.integers(0, _STAGES, N), -(-N // t.workers)
+    earlier = np.array([np.bincount(stage[: w * chunk], minlength=_STAGES) for w in range(t.workers)])
+    for dtype in (torch.int32, torch.int64):
+        starts, order = t.put([300, -1, 0, 900, 600]), sig.Ids.of(t.zeros(N, dtype))
+        t.run(sig.PlaceIds(t.chunks(stage, earlier.copy()), starts, order, N), t.workers)
+        assert order.data is not None
+        yield order.data
+
+
+@_case
+def invert_ids(t: Trial) -> Results:
+    ids = sig.Values.of(t.put(t.random.permutation(N) - 9))
+    places, marks = t.zeros(N, torch.int32), t.zeros(N, torch.uint8)
+    t.run(sig.InvertIds(sig.Ids.of(places), None, ids, N))
+    t.run(sig.InvertIds(sig.Ids(), marks, ids, N))
+    yield from (places, marks)
+
+
+@_case
+def draw_windows(t: Trial) -> Results:
+    sizes = np.array([7, 300, 693], np.uint64)
+    inverses = (np.uint64(sig.MASK) // sizes).view(np.int64)
+    table = t.guide(499, [49, 199, 499], [2**40, 250, -200], [0, 7, 307], sizes.view(np.int64), inverses)
+    for clusters in (sig.Clusters(), sig.Clusters(table, 3, _DOMAIN + 1)):
+        length, order = sig.Divisor.of(500), sig.Ids.of(t.ints(-(2**31), 2**31, np.int32))
+        yield t.run(sig.DrawWindows(t.zeros(), _SHARE, _SEED, _DOMAIN, 2**40, length, clusters, order)).out
+
+
+@_case
+def scale_weights(t: Trial) -> Results:
+    out, weights = t.zeros(), sig.Values.of(t.put(t.weights()), real=True)
+    kernel = t.run(sig.ScaleWeights(out, t.zeros(t.workers), weights, N, t.workers, 36), t.workers)
+    yield from (out, t.read(kernel.totals).sum(keepdims=True))
+
+
+@_case
+def draw_weighted(t: Trial) -> Results:
+    sums = t.random.integers(0, 2**50, N).cumsum()
+    total, order = int(sums[-1]), sig.Ids.of(t.ints(0, 2**60))
+    yield t.run(sig.DrawWeighted(t.zeros(), _SHARE, _SEED, _DOMAIN, t.guide(total, sums), total, order)).out
+
+
+@_case
+def claim_leaves(t: Trial) -> Results:
+    """Many threads meet on each leaf, and on the count of bad entries."""
+    entries = sig.Entries(t.ints(-5, 20), sig.Values.of(t.put(t.weights() - 0.01), real=True))
+    kernel = t.run(sig.ClaimLeaves(t.tree(), entries, t.zeros(4)))
+    yield from (kernel.tree.nodes, kernel.counters)
+
+
+@_case
+def write_leaves(t: Trial) -> Results:
+    ids, leaves = t.random.integers(0, 200, N), np.ones(_LEAVES)
+    np.maximum.at(leaves.view(np.uint64), ids, np.arange(N, dtype=np.uint64) + np.uint64(2**63))
+    weights = sig.Values.of(t.put(t.weights()), real=True)
+    for tree, named in [(t.tree(leaves), t.put(ids)), (t.tree(), None)]:
+        yield t.run(sig.WriteLeaves(tree, sig.Entries(named, weights))).tree.nodes
+
+
+@_case
+def sum_level(t: Trial) -> Results:
+    for ids, count in [(None, sig.FAN**2), (t.ints(0, _LEAVES // 2), N)]:
+        yield t.run(sig.SumLevel(t.tree(), ids, 1, 2 * sig.FAN), count).tree.nodes
+
+
+@_case
+def draw_tree(t: Trial) -> Results:
+    for tree in (t.tree(), t.tree(np.zeros(_LEAVES))):
+        kernel = t.run(sig.DrawTree(t.zeros(), tree, t.put([2**32 - 600, _SEED >> 1, 0, 0]), _DOMAIN, 99))
+        yield from (kernel.out, kernel.counters)
+
+
+@_case
+def tree_chances(t: Trial) -> Results:
+    yield t.run(sig.TreeChances(t.zeros(N, torch.float64), t.tree(), t.ints(-99, _LEAVES + 99))).out
+
+
+@_case
+def array_operations(t: Trial) -> Results:
+    """These are torch's work rather than a kernel's, but they decide indices too."""
+    sums, table = t.ints(0, 2**50), t.ints(0, 2**50).view(-1, 2)
+    for each in (sums, table):
+        t.backend.accumulate(each)
+        yield each
+    yield t.backend.search(sums, t.ints(0, 2**59))
+    yield t.backend.sorted_ids(t.ints(-(2**31), 2**31, np.int32))
