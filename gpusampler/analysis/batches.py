@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from .job import Job
+from gpusampler.analysis.job import Job
 
 _PLAIN = {str, bytes, int, float, bool, type(None)}
 
@@ -34,7 +34,9 @@ def load(job: Job, spans: Iterable[range], *, seed: int, workers: bool = True) -
         collate_fn=job.collate_fn,
         generator=torch.Generator().manual_seed(seed),  # Without one, it draws from the global generator.
     )
-    batches = iter(loader)
+    # The loader draws its seed on the default device, and forked workers, which cannot use a GPU, inherit it.
+    with torch.device("cpu"):
+        batches = iter(loader)
     try:
         yield from batches
     finally:  # An error's traceback keeps the iterator alive, and with it the workers.

@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from . import settings
-from .job import Job
+from gpusampler.analysis import settings
+from gpusampler.analysis.job import Job
 
 # Anything larger is read in evenly spaced blocks that add up to this much.
 _ARRAY_BYTES = 1 << 28

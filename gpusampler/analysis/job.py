@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,9 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
-from .. import checks
-from ..arrays import as_vector
-from .totals import Total
+from gpusampler import checks
+from gpusampler.analysis.totals import Total
+from gpusampler.arrays import as_vector
+
+
+class _DefaultKey(str):
+    """The type of the default `index_key`, which tells it from the same name that a caller chose."""
+
+
+DEFAULT_INDEX_KEY: str = _DefaultKey("index")
 
 
 class Job:
@@ -26,7 +34,7 @@ class Job:
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         sample_indices: Any = None,
-        index_key: str | None = "index",
+        index_key: str | None = DEFAULT_INDEX_KEY,
         device: torch.device | str | int | None = None,
     ) -> None:
         self.dataset = dataset
@@ -46,9 +54,19 @@ class Job:
         # Totals belong to no sample, so a job that has nothing else needs no ids.
         self.needs_ids = "per_sample" in self.kinds.values()
         self.index_key = index_key if self.needs_ids else None
+        self.chose_index_key = not isinstance(index_key, _DefaultKey)
         given = sample_indices is not None and self.needs_ids
         self.sample_indices = _sample_indices(sample_indices, self.samples) if given else None
         self.device = None if device is None else _device(device)
+
+    def warn_if_resized(self) -> None:
+        """Warn if the dataset's length is no longer what it was when the job began."""
+        if len(self.dataset) != self.samples:
+            warnings.warn(
+                f"the dataset had {self.samples} samples when the analysis began, and now has "
+                f"{len(self.dataset)}. The results are for the positions 0 to {self.samples - 1}",
+                stacklevel=1,
+            )
 
 
 def _length(dataset: Any) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from . import batches, digests, totals
-from .job import Job
-from .shards import Shard, check_same_id_source, describe
+from gpusampler.analysis import batches, digests, totals
+from gpusampler.analysis.job import Job
+from gpusampler.analysis.shards import Shard, check_same_id_source, describe
 
 # Dtypes that NumPy lacks, or in which torch can do next to nothing.
 _WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64}
@@ -42,7 +43,9 @@ def map_batch(job: Job, span: range) -> Shard:
     """Return the results of the one batch `span`, loaded in this process."""
     collector = Collector(job)
     with contextlib.closing(batches.load(job, [span], seed=0, workers=False)) as loaded:
-        collector.add(next_batch(job, loaded, span), span)
+        with torch.device("cpu") if job.num_workers else contextlib.nullcontext():  # As a worker would.
+            batch = next_batch(job, loaded, span)
+        collector.add(batch, span)
     return collector.shard()
 
 
@@ -97,6 +100,7 @@ class Collector:
                     )
                 value = _as_tensor(f"metric {name!r}", result, span)
                 if job.kinds[name] == "total":
+                    _warn_of_labels(name, result)
                     self._add_total(name, value, span)
                 else:
                     self._parts[name].append(_column(f"metric {name!r}", value, span))
@@ -191,6 +195,16 @@ def _as_tensor(what: str, value: Any, span: range) -> Tensor:
     if tensor.is_floating_point() and tensor.dtype not in _FLOATS:
         return tensor.float()
     return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
+
+
+def _warn_of_labels(name: str, total: Any) -> None:
+    """Warn of a pandas result whose labels, like those of `value_counts`, may move from batch to batch."""
+    if any(list(labels) != list(range(len(labels))) for labels in getattr(total, "axes", ())):
+        warnings.warn(
+            f"metric {name!r} is a Total that gives a {type(total).__name__}, whose entries are added up by "
+            "position and not by label. Return .reindex(labels, fill_value=0).to_numpy()",
+            stacklevel=1,
+        )
 
 
 def _column(what: str, value: Tensor, span: range) -> Tensor:

@@ -13,10 +13,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..formats import folder
-from . import digests, spot_checks
-from .job import Job
-from .shards import Shard, read_shards, write_shards
+from gpusampler.analysis import digests, spot_checks
+from gpusampler.analysis.job import Job
+from gpusampler.analysis.shards import Shard, read_shards, write_shards
+from gpusampler.formats import folder
 
 # What a run puts in the folder of shards: shards, their drafts, and the mark of an election.
 _WORK = re.compile(r"[0-9]+\.npz|\.[0-9]+\.npz\.[0-9a-f]{16}\.tmp|writer-[0-9a-f]{16}")

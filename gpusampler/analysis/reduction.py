@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from . import totals
-from .job import Job
-from .shards import Shard, add_totals, check_same_id_source
+from gpusampler.analysis import totals
+from gpusampler.analysis.job import Job
+from gpusampler.analysis.shards import Shard, add_totals, check_same_id_source
 
 
 class Reducer:
@@ -57,21 +57,11 @@ class SampleIds:
                 advice = "Leave sample_indices out to number the samples by position"
                 self._claim(job.sample_indices, 0, "sample_indices", advice)
         check_same_id_source(*self._first, span, ids is not None)
-        if ids is None:
-            return listed
-
-        source = f"the batch's {job.index_key!r} field"
-        advice = "If the field is not what the training dataset's __getitem__ takes, pass index_key=None"
-        self._claim(ids, span.start, source, advice)
-        if listed is not None and not self._warned and (ids != listed).any():
-            self._warned = True
-            row = int((ids != listed).argmax())
-            warnings.warn(
-                f"{source} gives the id {ids[row]} at position {span[row]}, and sample_indices gives "
-                f"{listed[row]}. The field wins; pass index_key=None to use sample_indices",
-                stacklevel=1,
-            )
-        return ids
+        if ids is not None:
+            advice = "If the field is not what the training dataset's __getitem__ takes, pass index_key=None"
+            self._claim(ids, span.start, f"the batch's {job.index_key!r} field", advice)
+        self._warned = self._warned or warn_of_doubtful_ids(job, shard)
+        return listed if ids is None else ids
 
     def _claim(self, ids: NDArray[np.int64], start: int, source: str, advice: str) -> None:
         """Mark ids as taken. With n of them in range and none twice, none can be missing either."""
@@ -90,3 +80,35 @@ class SampleIds:
                 f"at position {start + row}, which {fault}. {advice}"
             )
         self._seen[ids] = True
+
+
+def warn_of_doubtful_ids(job: Job, *shards: Shard) -> bool:
+    """Warn once if the shards' ids may not be the ones that the caller meant, and tell whether they may."""
+    doubt = next(filter(None, (_doubt_of_ids(job, shard) for shard in shards)), None)
+    if doubt:
+        warnings.warn(doubt, stacklevel=1)
+    return bool(doubt)
+
+
+def _doubt_of_ids(job: Job, shard: Shard) -> str | None:
+    key, start, stop = job.index_key, shard.span.start, shard.span.stop
+    if key is None or (shard.ids is None and not job.chose_index_key):
+        return None
+    if shard.ids is None:
+        return (
+            f"index_key is {key!r}, but the batches have no such field. If that is meant, pass index_key=None"
+        )
+    if job.sample_indices is None and job.chose_index_key:
+        return None
+    others = np.arange(start, stop) if job.sample_indices is None else job.sample_indices[start:stop]
+    row = int((shard.ids != others).argmax())
+    if shard.ids[row] == others[row]:
+        return None
+    found = f"the batch's {key!r} field gives the id {shard.ids[row]} at position {start + row}"
+    if job.sample_indices is not None:
+        advice = "The field wins; pass index_key=None to use sample_indices"
+        return f"{found}, and sample_indices gives {others[row]}. {advice}"
+    return (
+        f"{found}, so the results follow the field and not this dataset's order. If training reads this very "
+        f"dataset, pass index_key=None; if it reads one in the field's order, pass index_key={key!r}"
+    )

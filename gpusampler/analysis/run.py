@@ -19,15 +19,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import checks
-from . import agreement, batches, spot_checks
-from .job import Job
-from .mapping import map_span, shard_batches
-from .output import Output
-from .reduction import Reducer
-from .shards import Shard, join
-from .team import Team
-from .totals import Total
+from gpusampler import checks
+from gpusampler.analysis import agreement, batches, spot_checks
+from gpusampler.analysis.job import DEFAULT_INDEX_KEY, Job
+from gpusampler.analysis.mapping import map_span, shard_batches
+from gpusampler.analysis.output import Output
+from gpusampler.analysis.rank_group import RankGroup
+from gpusampler.analysis.reduction import Reducer, warn_of_doubtful_ids
+from gpusampler.analysis.shards import Shard, join
+from gpusampler.analysis.totals import Total
 
 _FEWEST_SAVES = 16
 _log = logging.getLogger("gpusampler")
@@ -42,7 +42,7 @@ def analyze(
     num_workers: int = 0,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     sample_indices: Any = None,
-    index_key: str | None = "index",
+    index_key: str | None = DEFAULT_INDEX_KEY,
     group: Any = None,
     device: torch.device | str | int | None = None,
     progress: bool = True,
@@ -60,6 +60,7 @@ def analyze(
         batch_size, num_workers, collate_fn: As for a `DataLoader`, on each rank.
         sample_indices: The id of the sample at each position, if that is not the position itself.
         index_key: The field of a batch that holds its ids, and overrides `sample_indices`. `None` ignores it.
+            If it is left out, a field `"index"` that is not the position is used with a warning.
         group: The ranks that make this call. By default, all of them.
         device: Where to move each batch before the functions see it.
         progress: Whether rank 0 shows a progress bar.
@@ -84,15 +85,15 @@ def analyze(
             device=device,
         )
 
-    team = Team(group, device)
-    job = team.own(prepare)
-    results = run(job, team, out=out, progress=progress, verify=verify)
+    ranks = RankGroup(group, device)
+    job = ranks.run(prepare)
+    results = run(job, ranks, out=out, progress=progress, verify=verify)
     return {name: torch.from_numpy(results[name]) for name in job.kinds}
 
 
 def run(
     job: Job,
-    team: Team,
+    ranks: RankGroup,
     *,
     out: Any = None,
     progress: bool = True,
@@ -100,9 +101,9 @@ def run(
     check_shard: Callable[[Shard], None] = lambda shard: None,
 ) -> dict[str, NDArray[Any]]:
     """Carry out a job. `check_shard` sees each round's results, and may end the run by raising."""
-    agreement.check_arguments(job, team, out is not None, verify)
-    if verify and team.size > 1:
-        agreement.check_data(job, team)
+    agreement.check_arguments(job, ranks, out is not None, verify)
+    if verify and ranks.size > 1:
+        agreement.check_data(job, ranks)
     reducer = Reducer(job)
     spot: list[Shard] = []
     output, done = None, 0
@@ -115,30 +116,32 @@ def run(
             output.save(shard, check)
 
     if out is not None:
-        output = opened = team.own(Output, out, job)
-        token = team.each(secrets.token_hex, 8)[0]
-        team.each(opened.elect, token)
-        states = team.each(lambda: (opened.inspect(token, verify), opened.complete))
+        output = opened = ranks.run(Output, out, job)
+        token = ranks.gather(secrets.token_hex, 8)[0]
+        ranks.gather(opened.elect, token)
+        states = ranks.gather(lambda: (opened.inspect(token, verify), opened.complete))
         source = states.index(max(states))  # Folders on separate disks may have got differently far.
         done, complete = states[source]
-        if done and team.rank == 0:
+        if done and ranks.rank == 0:
             how = "checksums and spot checks found no change" if verify else "unverified"
             _log.warning("Reusing the results for %d of %d samples in %s (%s)", done, job.samples, out, how)
-        team.each(opened.begin)
+        ranks.gather(opened.begin)
         if complete:
-            results, spot = team.share(source, lambda: (opened.results(), opened.checks))
-            team.each(opened.finish, results, spot)
+            results, spot = ranks.broadcast(source, lambda: (opened.results(), opened.checks))
+            ranks.gather(warn_of_doubtful_ids, job, *spot)
+            ranks.gather(opened.finish, results, spot)
             return results
-        for shard, check in team.share(source, lambda: opened.saved):
-            team.each(take, shard, check)
+        for shard, check in ranks.broadcast(source, lambda: opened.saved):
+            ranks.gather(take, shard, check)
         opened.saved.clear()
 
-    with contextlib.closing(_map(job, team, done, out is not None, progress)) as rounds:
+    with contextlib.closing(_map(job, ranks, done, out is not None, progress)) as rounds:
         for shard, check in rounds:
-            team.each(take, shard, check)
+            ranks.gather(take, shard, check)
+    ranks.gather(job.warn_if_resized)
     results = reducer.results()
     if output is not None:
-        team.each(output.finish, results, spot_checks.choose(spot, job.samples))
+        ranks.gather(output.finish, results, spot_checks.choose(spot, job.samples))
     return results
 
 
@@ -154,29 +157,29 @@ def _rounds(job: Job, ranks: int, start: int, saves: bool) -> Iterator[list[rang
 
 
 def _map(
-    job: Job, team: Team, start: int, saves: bool, progress: bool
+    job: Job, ranks: RankGroup, start: int, saves: bool, progress: bool
 ) -> Generator[tuple[Shard, Shard], None, None]:
     """Yield the results of each round from position `start`, and of the round's first batch."""
-    own = (spans[team.rank] for spans in _rounds(job, team.size, start, saves))
+    own = (spans[ranks.rank] for spans in _rounds(job, ranks.size, start, saves))
     parts = itertools.chain.from_iterable(batches.cut(span, job.batch_size) for span in own)
-    hidden = not progress or team.rank != 0
+    hidden = not progress or ranks.rank != 0
     with (
-        contextlib.closing(batches.load(job, parts, seed=start + team.rank)) as loaded,
+        contextlib.closing(batches.load(job, parts, seed=start + ranks.rank)) as loaded,
         tqdm(total=job.samples, initial=start, desc="analyze", unit=" samples", disable=hidden) as bar,
     ):
 
         def work(spans: list[range]) -> tuple[Shard, Shard | None] | None:
-            if not spans[team.rank]:
+            if not spans[ranks.rank]:
                 return None
             stop = max(span.stop for span in spans)
             # Until the round ends, the bar takes the other ranks to be as fast as this one.
             shard, check = map_span(
-                job, spans[team.rank], loaded, lambda rows: bar.update(min(rows * team.size, stop - bar.n))
+                job, spans[ranks.rank], loaded, lambda rows: bar.update(min(rows * ranks.size, stop - bar.n))
             )
-            return shard, check if team.rank == 0 else None
+            return shard, check if ranks.rank == 0 else None
 
-        for spans in _rounds(job, team.size, start, saves):
-            results = [result for result in team.each(work, spans) if result is not None]
+        for spans in _rounds(job, ranks.size, start, saves):
+            results = [result for result in ranks.gather(work, spans) if result is not None]
             check = results[0][1]
             assert check is not None
             yield join([shard for shard, _ in results]), check

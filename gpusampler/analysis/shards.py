@@ -6,9 +6,7 @@ Shard i's arrays are `i.ids`, `i.values.j` and `i.totals.j`, where j counts thos
 
 from __future__ import annotations
 
-import io
 import json
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..formats.arrays import read_header
-from ..formats.atomic import atomic_write
-from . import totals
+from gpusampler.analysis import totals
+from gpusampler.formats.atomic import atomic_write
 
 _VERSION = 1
 
@@ -101,48 +98,21 @@ def read_shards(path: Path) -> tuple[list[Shard], dict[str, Any]] | None:
         return None
     with open(path, "rb") as file:
         try:
-            with zipfile.ZipFile(file) as archive:
-                arrays = {
-                    i.filename.removesuffix(".npy"): _read_array(archive, i) for i in archive.infolist()
-                }
-            header = json.loads(arrays["header"].tobytes())
+            arrays = np.load(file, allow_pickle=False)
+            header = json.loads(arrays["header"].tobytes()) if arrays.zip.testzip() is None else {}
             if header["version"] != _VERSION:
                 return None
-            return [_shard(arrays, i, *entry) for i, entry in enumerate(header["shards"])], dict(
-                header["note"]
-            )
+            return [_shard(arrays, i, *entry) for i, entry in enumerate(header["shards"])], header["note"]
         except MemoryError:
             raise
-        except Exception:  # Damage shows as any of a dozen errors, from zipfile, NumPy, json or `_shard`.
+        except Exception:  # Damage shows as any of a dozen errors, from zipfile, NumPy or json.
             return None
 
 
-def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
-    """Read to the member's end, where its checksum is tested, and allocate no more than the file holds."""
-    if member.compress_type != zipfile.ZIP_STORED:
-        raise ValueError("compressed")
-    data = archive.read(member)
-    shape, dtype, offset = read_header(io.BytesIO(data))
-    if dtype.kind not in "biuf":
-        raise ValueError("not numbers")
-    return np.frombuffer(data, dtype, offset=offset).reshape(shape).astype(dtype.newbyteorder("="))
-
-
-def _shard(
-    arrays: dict[str, NDArray[Any]], i: int, start: int, stop: int, values: list[str], sums: list[str]
-) -> Shard:
-    shard = Shard(
+def _shard(arrays: Any, i: int, start: int, stop: int, values: list[str], sums: list[str]) -> Shard:
+    return Shard(
         range(start, stop),
         arrays.get(f"{i}.ids"),
         {name: arrays[f"{i}.values.{j}"] for j, name in enumerate(values)},
         {name: arrays[f"{i}.totals.{j}"] for j, name in enumerate(sums)},
     )
-    columns = [*shard.values.values(), *([] if shard.ids is None else [shard.ids])]
-    if (
-        not 0 <= start < stop
-        or (shard.ids is not None and shard.ids.dtype != np.int64)
-        or any(column.shape != (stop - start,) for column in columns)
-        or any(len(pair) != 2 or pair.dtype not in (np.int64, np.float64) for pair in shard.totals.values())
-    ):
-        raise ValueError("not a shard")
-    return shard

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .job import Job
-from .mapping import map_batch
-from .shards import Shard, describe
+from gpusampler.analysis.job import Job
+from gpusampler.analysis.mapping import map_batch
+from gpusampler.analysis.shards import Shard, describe
 
 _MOST = 8
 _TOLERANCE = 1e-4  # Above the noise between float32 kernels, and below most real changes.

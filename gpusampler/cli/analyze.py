@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpusampler import analysis
+from gpusampler.analysis.job import DEFAULT_INDEX_KEY
 from gpusampler.cli.arguments import UsageError, at_least, call_users, import_object, load_column
 from gpusampler.previews.profiles import on_host
 from gpusampler.previews.text import label, number
@@ -46,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ids = parser.add_mutually_exclusive_group()
     ids.add_argument(
         "--index-key",
-        default="index",
+        default=DEFAULT_INDEX_KEY,
         metavar="KEY",
         help="the field of a batch with its ids (default: index)",
     )

@@ -8,21 +8,23 @@ import dataclasses
 import functools
 import os
 import secrets
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import checks
-from ..analysis import batches
-from ..analysis.mapping import Collector, map_span, next_batch, shard_batches
-from ..analysis.reduction import Reducer, SampleIds
-from ..analysis.shards import Shard, join
-from ..analysis.team import Team
-from . import analyzer_hooks as hooks
-from .analyzer_arguments import Function, make_job, numpy_dtypes
-from .analyzer_files import check_whole, write_metric
-from .analyzer_processes import map_slots
-from .analyzer_shards import MetricShards, Slot, absent, digests_of, slots
+from gpusampler import checks
+from gpusampler.analysis import batches
+from gpusampler.analysis.job import DEFAULT_INDEX_KEY
+from gpusampler.analysis.mapping import Collector, map_span, next_batch, shard_batches
+from gpusampler.analysis.rank_group import RankGroup
+from gpusampler.analysis.reduction import Reducer, SampleIds
+from gpusampler.analysis.shards import Shard, join
+from gpusampler.deepspeed import analyzer_hooks as hooks
+from gpusampler.deepspeed.analyzer_arguments import Function, make_job, numpy_dtypes
+from gpusampler.deepspeed.analyzer_files import check_whole, write_metric
+from gpusampler.deepspeed.analyzer_processes import map_slots
+from gpusampler.deepspeed.analyzer_shards import MetricShards, Slot, absent, digests_of, slots
 
 
 class DataAnalyzer:
@@ -63,7 +65,7 @@ class DataAnalyzer:
         custom_reduce: Function | None = None,
         sample_indices: Any = None,
         *,
-        index_key: str | None = "index",
+        index_key: str | None = DEFAULT_INDEX_KEY,
         verify: bool = True,
     ) -> None:
         self.dataset = dataset
@@ -108,6 +110,7 @@ class DataAnalyzer:
         busy = [slot for slot in own if slot.span or self._has_map_hooks()]
         map_slots(functools.partial(self._map, token, digests_of(job)), busy)
         self._own_slots.update(own)
+        job.warn_if_resized()
 
     def run_reduce(self) -> None:
         """Merge all workers' shards into the index files."""
@@ -119,7 +122,11 @@ class DataAnalyzer:
         for metric in metrics:  # Nothing is replaced until every metric is known to be whole.
             shard = join(self._read(metric))
             # The map has already turned each source of ids into the shard's own.
-            reducer = Reducer(make_job(self, metric.name, sample_indices=None, index_key="index"))
+            reducer = Reducer(
+                make_job(
+                    self, metric.name, sample_indices=None, index_key=None if shard.ids is None else "index"
+                )
+            )
             reducer.add(shard)
             results.append((reducer.results()[metric.name], shard.ids))
         for metric, (values, ids) in zip(metrics, results, strict=True):
@@ -128,11 +135,17 @@ class DataAnalyzer:
 
     def run_map_reduce(self, comm_group: Any = None) -> None:
         """Map on every rank of `comm_group`, reduce on worker 0, and return when the files are there."""
-        team = Team(comm_group)
-        workers = team.each(lambda: self.worker_id)
-        team.each(self.run_map)
-        is_reducer = 0 in workers and workers.index(0) == team.rank
-        team.each(self.run_reduce if is_reducer else lambda: None)
+        ranks = RankGroup(comm_group)
+        workers = ranks.gather(lambda: self.worker_id)
+        ranks.gather(self.run_map)
+        if 0 not in workers:
+            warnings.warn(
+                f"worker 0 is not among the ranks, whose worker_ids are {workers}, so nothing was reduced. "
+                "Call run_reduce once every worker has mapped its share",
+                stacklevel=2,
+            )
+        is_reducer = 0 in workers and workers.index(0) == ranks.rank
+        ranks.gather(self.run_reduce if is_reducer else lambda: None)
 
     def init_metric_results(
         self,

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..analysis import Total
-from ..analysis.job import Job
-from ..formats.folder import check_names
-from .analyzer_shards import absent
+from gpusampler.analysis import Total
+from gpusampler.analysis.job import Job
+from gpusampler.deepspeed.analyzer_shards import absent
+from gpusampler.formats.folder import check_names
 
 Function = Callable[..., Any]
 

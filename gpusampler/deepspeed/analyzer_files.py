@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analysis.job import Job
-from ..analysis.shards import Shard, describe
-from ..formats.atomic import atomic_write, sync_folder
-from ..formats.indexed import pair_paths, publish, staged_path, write_indexed
+from gpusampler.analysis.job import Job
+from gpusampler.analysis.shards import Shard, describe
+from gpusampler.formats.atomic import atomic_write, sync_folder
+from gpusampler.formats.indexed import pair_paths, publish, staged_path, write_indexed
 
 Rows = tuple[NDArray[Any], NDArray[Any]]  # All rows' values, and each row's length.
 

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..analysis import totals
-from ..analysis.shards import Shard, describe
-from ..formats.indexed import IndexedFile, indexed_exists, write_indexed
-from .analyzer_files import check_whole_values, group_by_value
+from gpusampler.analysis import totals
+from gpusampler.analysis.shards import Shard, describe
+from gpusampler.deepspeed.analyzer_files import check_whole_values, group_by_value
+from gpusampler.formats.indexed import IndexedFile, indexed_exists, write_indexed
 
 
 class Builder:
@@ -39,7 +39,7 @@ class Builder:
         self._sizes.append(np.asarray(sizes))
 
     def add_item(self, row: Any) -> None:
-        values = torch.as_tensor(row).cpu().numpy()
+        values = torch.as_tensor(row, device="cpu").numpy()
         self.add_rows(values, [values.size])
 
     add_item_numpy = add_item

@@ -11,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 import torch
 
-from .analyzer_shards import Slot
+from gpusampler.deepspeed.analyzer_shards import Slot
 
 _task: list[Callable[[Slot], None]] = []  # In a map process, what it is there to do.
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis import digests, spot_checks
-from ..analysis.job import Job
-from ..analysis.shards import Shard, describe, read_shards, write_shards
-from ..formats.atomic import atomic_write
+from gpusampler.analysis import digests, spot_checks
+from gpusampler.analysis.job import Job
+from gpusampler.analysis.shards import Shard, describe, read_shards, write_shards
+from gpusampler.formats.atomic import atomic_write
 
 _SHOWN = 10
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from .. import checks
-from ..analysis.job import Job
-from ..analysis.run import run
-from ..analysis.team import Team
-from .analyzer_arguments import Function, make_job
-from .analyzer_files import check_whole, write_metric
-from .analyzer_shards import absent
+from gpusampler import checks
+from gpusampler.analysis.job import DEFAULT_INDEX_KEY, Job
+from gpusampler.analysis.rank_group import RankGroup
+from gpusampler.analysis.run import run
+from gpusampler.deepspeed.analyzer_arguments import Function, make_job
+from gpusampler.deepspeed.analyzer_files import check_whole, write_metric
+from gpusampler.deepspeed.analyzer_shards import absent
 
 
 class DistributedDataAnalyzer:
@@ -46,7 +46,7 @@ class DistributedDataAnalyzer:
         comm_group: Any = None,
         sample_indices: Any = None,
         *,
-        index_key: str | None = "index",
+        index_key: str | None = DEFAULT_INDEX_KEY,
         verify: bool = True,
     ) -> None:
         self.dataset = dataset
@@ -71,15 +71,15 @@ class DistributedDataAnalyzer:
 
     def run_map_reduce(self) -> None:
         """Analyse the dataset on all ranks, and return when the files are there."""
-        team = Team(self.comm_group, self.device)
+        ranks = RankGroup(self.comm_group, self.device)
 
         def prepare() -> Job:
-            if self.num_workers not in (1, team.size):
+            if self.num_workers not in (1, ranks.size):
                 raise ValueError(
-                    f"num_workers must be the number of ranks, {team.size}; found {self.num_workers}. "
+                    f"num_workers must be the number of ranks, {ranks.size}; found {self.num_workers}. "
                     "For workers that are separate jobs, use DataAnalyzer"
                 )
-            if team.rank == 0:  # Before the work, so that a bad path costs nothing.
+            if ranks.rank == 0:  # Before the work, so that a bad path costs nothing.
                 Path(self.save_path).mkdir(parents=True, exist_ok=True)
             return make_job(self, num_workers=self.num_threads if self.num_threads > 1 else 0)
 
@@ -87,6 +87,6 @@ class DistributedDataAnalyzer:
             for name, values in results.items():
                 write_metric(job, self.save_path, name, values, None)
 
-        job = team.own(prepare)
-        results = run(job, team, progress=False, verify=self.verify, check_shard=check_whole)
-        team.share(0, write)
+        job = ranks.run(prepare)
+        results = run(job, ranks, progress=False, verify=self.verify, check_shard=check_whole)
+        ranks.broadcast(0, write)

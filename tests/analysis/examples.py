@@ -3,6 +3,7 @@
 The folders in `pinned/` hold digests of the code of these metrics, so that code must stay as it is.
 """
 
+import contextlib
 import os
 import signal
 
@@ -74,6 +75,15 @@ def expected(n):
 
 def as_lists(results):
     return {name: values.tolist() for name, values in results.items()}
+
+
+@contextlib.contextmanager
+def default_device(device):
+    torch.set_default_device(device)
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
 
 
 def snapshot(folder):

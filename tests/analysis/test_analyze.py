@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from gpusampler.analysis import Total, analyze
-from tests.analysis.examples import Texts, Watched, as_lists, expected, metrics
+from tests.analysis.examples import Texts, Watched, as_lists, default_device, expected, metrics
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "error::UserWarning:gpusampler")
 
 GRID = torch.arange(33).reshape(11, 3)
 ROW_SUMS = [9 * row + 3 for row in range(11)]
@@ -60,7 +60,53 @@ def test_hugging_face_dataset_with_an_index_column():
     datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_dict({"text": ["x" * k for k in ROW_SUMS], "index": list(range(11))})
     shuffled = table.shuffle(seed=1)
-    assert one(shuffled, lambda b: [len(text) for text in b["text"]]).tolist() == ROW_SUMS
+
+    def length(batch):
+        return [len(text) for text in batch["text"]]
+
+    with pytest.warns(UserWarning, match=rf"the id {shuffled[0]['index']} at position 0.*index_key=None"):
+        assert one(shuffled, length).tolist() == ROW_SUMS
+    assert one(table, length).tolist() == one(shuffled, length, index_key="index").tolist() == ROW_SUMS
+    assert one(shuffled, length, index_key=None).tolist() == [len(row["text"]) for row in shuffled]
+
+
+def test_a_field_that_is_not_the_position_warns_once_and_again_on_reuse(tmp_path):
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="id 5 at position 1, so the results follow the field") as seen:
+            result = one(Texts(101, order=5, index_shape=()), Watched(), out=tmp_path)
+        assert len(seen) == 1
+        assert result.tolist() == expected(101)["sum"]
+
+
+def test_a_chosen_index_key_that_no_batch_has():
+    with pytest.warns(UserWarning, match="index_key is 'idx', but the batches have no such field"):
+        assert one(Texts(5), Watched(), index_key="idx").tolist() == expected(5)["sum"]
+
+
+def test_a_dataset_that_grows_during_the_analysis():
+    data = [0, 1, 2]
+    with pytest.warns(UserWarning, match="had 3 samples when the analysis began, and now has 4"):
+        assert one(data, lambda b: data.append(3) or b).tolist() == [0, 1, 2]
+
+
+def test_a_total_with_labels_warns_that_it_is_added_by_position():
+    pandas = pytest.importorskip("pandas")
+
+    def counts(batch):
+        return pandas.Series(batch).value_counts()
+
+    with pytest.warns(UserWarning, match=r"'m' is a Total that gives a Series.*by position"):
+        one(list("aaabbbba"), Total(counts))
+    assert one(list("aaabbbba"), Total(lambda b: counts(b).reindex(["a", "b"]).to_numpy())).tolist() == [4, 4]
+    assert one(range(8), Total(lambda b: pandas.Series([len(b), 1]))).tolist() == [8, 2]
+
+
+def test_a_launchers_variables_with_no_way_to_meet(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.warns(UserWarning, match="WORLD_SIZE is 2, .* no MASTER_ADDR.* analyses alone"):
+        assert one(range(9), lambda b: b).tolist() == list(range(9))
 
 
 @pytest.mark.parametrize(("n", "batch_size", "workers"), [(1, 4, 3), (23, 1, 0), (23, 5, 2), (9001, 64, 0)])
@@ -70,6 +116,7 @@ def test_every_source_of_ids(source, n, batch_size, workers):
     dataset = Texts(n, order=1 if source == "position" else 5, index_shape=shape)
     listed = [dataset.id_at(p) for p in range(n)] if source == "sample_indices" else None
     options = {"batch_size": batch_size, "num_workers": workers, "sample_indices": listed}
+    options |= {} if shape is None else {"index_key": "index"}
     results = analyze(dataset, metrics(), progress=False, **options)
     assert as_lists(results) == expected(n)
     assert list(results) == ["sum", "quarter", "counts"]
@@ -89,6 +136,7 @@ def test_forms_of_the_id_field(dataset, options, batch_size):
     def fn(batch):
         return batch["x"] if isinstance(batch, dict) else batch.x
 
+    options = {"index_key": "index", **options}
     assert one(dataset, fn, batch_size=batch_size, device="cpu", **options).tolist() == [40, 30, 20, 10]
 
 
@@ -379,6 +427,18 @@ def test_batches_are_moved_and_the_host_does_not_wait_for_each():
         return mode.count
 
     assert 0 < reads(100) == reads(2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_under_another_default_device(tmp_path, workers):
+    # A worker makes its tensors on the CPU, so with workers the samples may be Python numbers.
+    dataset, rows = GRID.tolist() if workers else list(GRID), list(GRID)
+    functions = {"m": lambda b: sum(b) if workers else b.sum(1), "t": Total(lambda b: 2)}
+    with default_device("meta"):
+        for _ in range(2):
+            options = {"out": tmp_path, "batch_size": 4, "num_workers": workers, "progress": False}
+            assert as_lists(analyze(dataset, functions, **options)) == {"m": ROW_SUMS, "t": 6}
+        assert one(rows, lambda b: [torch.empty(0).is_meta] * len(b)).all()  # The functions still see it.
 
 
 def test_global_generators_are_left_alone(tmp_path):

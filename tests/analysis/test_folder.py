@@ -30,7 +30,8 @@ def finished(tmp_path):
 
 def again(out, watched=None, **options):
     dataset = Texts(12, order=5, index_shape=())
-    return as_lists(analyze(dataset, metrics(watched), out=out, batch_size=4, progress=False, **options))
+    options |= {"batch_size": 4, "index_key": "index", "progress": False}
+    return as_lists(analyze(dataset, metrics(watched), out=out, **options))
 
 
 def test_a_finished_folder_of_version_1_loads_and_is_reused(finished):

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Subset, random_split
 
-from gpusampler.analysis import Total, analyze, team
+from gpusampler.analysis import Total, analyze, rank_group
 from gpusampler.formats.folder import metric_file
-from tests.analysis.examples import Texts, Watched, as_lists, expected, metrics
+from tests.analysis.examples import Texts, Watched, as_lists, default_device, expected, metrics
+from tests.ladder import standin
 from tests.processes import run_ranks, torchrun
 
 N = 203
@@ -37,7 +38,13 @@ def everything():
         for results in (
             analyze(Texts(n), metrics(), **options),
             analyze(Texts(n, order=5), metrics(), sample_indices=order, **options),
-            analyze(Texts(n, order=5, index_shape=(1,)), metrics(), num_workers=workers, **options),
+            analyze(
+                Texts(n, order=5, index_shape=(1,)),
+                metrics(),
+                num_workers=workers,
+                index_key="index",
+                **options,
+            ),
         ):
             assert as_lists(results) == expected(n)
     watched = Watched()
@@ -59,7 +66,7 @@ def test_ranks_share_the_work_and_all_get_one_process_result(ranks):
 
 
 def in_a_subgroup_with_small_messages(folder):
-    team._MESSAGE_BYTES = 1000
+    rank_group._PIECE_BYTES = 1000
     group = dist.new_group([1, 2])
     if dist.get_rank() == 0:
         with pytest.raises(TypeError, match="that this rank belongs to"):
@@ -223,11 +230,67 @@ def test_a_finished_folder_on_one_disk_reaches_the_others(tmp_path):
     ],
 )
 def test_collectives_use_a_device_that_the_backend_takes(backends, preferred, device):
-    assert team.collective_device(backends, *preferred) == torch.device(device)
+    assert rank_group.collective_device(backends, *preferred) == torch.device(device)
+
+
+def with_a_gpu(folder):
+    """Analyse data on the CPU in a group that takes only GPU tensors, and data on a GPU in a gloo group."""
+    rank, gloo, used = dist.get_rank(), dist.group.WORLD, set()
+    rows = [torch.tensor(i) for i in range(9)]
+    with default_device("meta"):
+        for _ in range(2):
+            assert analyze(rows, {"m": torch.neg}, out=folder / "meta")["m"].tolist() == list(
+                range(0, -9, -1)
+            )
+
+    gpu_only = dist.new_group(backend="cuda:gloo")
+    patch, real_gather, real_broadcast = pytest.MonkeyPatch(), dist.all_gather_object, gloo.broadcast
+    patch.setattr(standin.cupy, "module", lambda *args: None)  # No kernel runs, so none is compiled.
+    standin.install(patch, library=None)
+    patch.setattr(
+        torch.Tensor, "pin_memory", lambda x: torch.zeros(x.shape, dtype=x.dtype, pin_memory=True).copy_(x)
+    )
+
+    def gather(values, value, group):
+        # Torch sends a GPU group's objects through the current device.
+        used.add((True, f"cuda:{torch.cuda.current_device()}") if group is gpu_only else (False, "cpu"))
+        real_gather(values, value, gloo)
+
+    def broadcast(group, tensor, root):
+        used.add((group is gpu_only, str(tensor.device)))
+        work = real_broadcast(value := tensor.cpu(), root)
+        work.wait()
+        tensor.copy_(value)
+        return work
+
+    # The stand-in's tensors are really on the host, so the gloo group carries them for the other.
+    patch.setattr(dist, "all_gather_object", gather)
+    patch.setattr(dist.ProcessGroup, "broadcast", broadcast)
+
+    def twice(name, dataset, **options):
+        used.clear()
+        functions = {"m": lambda batch: batch + 1, "t": Total(torch.sum)}
+        for _ in range(2):
+            results = analyze(dataset, functions, out=folder / name, batch_size=2, progress=False, **options)
+            assert as_lists(results) == {"m": list(range(1, 10)), "t": 36}
+        return used
+
+    own = f"cuda:{rank}"
+    assert twice("gloo", torch.arange(9, device=own), device=own) == {(False, "cpu")}
+    assert twice("named", rows, group=gpu_only, device=own) == {(True, own)}
+    with torch.cuda.device(rank):
+        assert twice("current", rows, group=gpu_only) == {(True, own)}
+    gpu_only.bound_device_id = torch.device(own)  # As `init_process_group(device_id=...)` does.
+    assert twice("bound", rows, group=gpu_only, device="cuda") == {(True, own)}
+
+
+@pytest.mark.slow
+def test_messages_go_through_the_groups_device_wherever_the_data_is(tmp_path):
+    run_ranks(2, with_a_gpu, tmp_path)
 
 
 SCRIPT = """
-import json, os, pathlib
+import json, os, pathlib, warnings
 import torch.distributed as dist
 from gpusampler.analysis import analyze
 from tests.analysis.examples import Texts, Watched, as_lists, metrics
@@ -236,6 +299,7 @@ def run(out):
     watched = Watched()
     return as_lists(analyze(Texts(40), metrics(watched), batch_size=5, out=out)), len(watched.seen)
 
+warnings.filterwarnings("error", module="torch.distributed")
 runs = [run(None), run("before")]
 assert not dist.is_initialized()
 dist.init_process_group("gloo")

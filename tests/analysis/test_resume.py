@@ -103,7 +103,7 @@ def test_other_code_is_refused_until_vouched_for(used):
 
 def test_ids_may_change_until_the_folder_is_finished(tmp_path):
     dataset, backwards = Texts(N, order=3, index_shape=()), list(range(N))[::-1]
-    interrupt(tmp_path, dataset=dataset)
+    interrupt(tmp_path, dataset=dataset, index_key="index")
     results = run(tmp_path, dataset=dataset, index_key=None, sample_indices=backwards)
     assert results["sum"].tolist() == [expected(N)["sum"][dataset.id_at(p)] for p in backwards]
     assert_refused(tmp_path, "other sample_indices", lambda: run(tmp_path, dataset=dataset, index_key=None))

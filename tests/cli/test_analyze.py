@@ -63,9 +63,8 @@ def test_metrics_and_totals_are_saved_and_summed_up(cli, dataset):
             [2 * each for each in LENGTHS],
         ),
         (["corpus:texts", "--sample-indices", "ids.npy", "--device", "cpu"], LENGTHS[::-1]),
-        (["corpus:reversed_ids"], LENGTHS[::-1]),
+        (["corpus:reversed_ids", "--index-key", "index"], LENGTHS[::-1]),
         (["corpus:reversed_ids", "--no-index-key"], LENGTHS),
-        (["corpus:reversed_ids", "--index-key", "id"], LENGTHS),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")  # which only pytest turns on
@@ -73,6 +72,17 @@ def test_options_reach_analyze(cli, arguments, expected):
     np.save("ids.npy", np.arange(50)[::-1])
     outcome = cli("analyze", *arguments, "--metric", "corpus:length", "--out", "s", "--no-progress")
     assert (outcome.code, outcome.err) == (0, "")
+    assert load_metric("s").tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning", "expected"),
+    [([], "the id 49 at position 0", LENGTHS[::-1]), (["--index-key", "id"], "no such field", LENGTHS)],
+)
+def test_doubtful_ids_get_a_warning(cli, arguments, warning, expected):
+    outcome = cli("analyze", "corpus:reversed_ids", *arguments, "--metric", "corpus:length", "--out", "s")
+    assert outcome.code == 0
+    assert warning in outcome.err
     assert load_metric("s").tolist() == expected
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gpusampler.deepspeed import DataAnalyzer, DistributedDataAnalyzer
-from tests.analysis.examples import snapshot
+from tests.analysis.examples import default_device, snapshot
 from tests.deepspeed.analyzer_examples import (
     PER_SAMPLE,
     TOTAL,
@@ -65,8 +65,37 @@ def test_sample_to_metric_is_in_order_of_id(tmp_path, analyzer, source):
         for sample, index in zip(dataset, ids if source == "index [B]" else ids[:, None], strict=True):
             sample["index"] = index
     listed = ids.tolist() if source == "sample_indices" else None
-    analyzer(dataset, **arguments(tmp_path, sample_indices=listed)).run_map_reduce()
+    with contextlib.nullcontext() if listed else pytest.warns(UserWarning, match="the id 3 at position 0"):
+        analyzer(dataset, **arguments(tmp_path, sample_indices=listed)).run_map_reduce()
     assert all_rows(tmp_path) == expected_rows([40, 30, 20, 10])
+
+
+class Finalizing(DataAnalyzer):
+    def finalize_metric_results(self, types, dtypes, results):
+        results[1]["metric_value"] = results[1]["metric_value"].tolist()
+        super().finalize_metric_results(types, dtypes, results)
+
+
+@pytest.mark.parametrize("analyzer", [DataAnalyzer, Finalizing, DistributedDataAnalyzer])
+def test_under_another_default_device(tmp_path, analyzer):
+    dataset = list(torch.tensor(VALUES))
+    with default_device("meta"):
+        analyzer(dataset, **arguments(tmp_path)).run_map_reduce()
+    assert all_rows(tmp_path) == expected_rows(VALUES)
+
+
+@both
+def test_a_dataset_that_grows_during_the_map(tmp_path, analyzer):
+    dataset = [5, 3]
+    job = analyzer(dataset, **only(tmp_path, lambda batch: dataset.append(0) or batch))
+    with pytest.warns(UserWarning, match="had 2 samples when the analysis began, and now has 3"):
+        getattr(job, "run_map", job.run_map_reduce)()
+
+
+def test_a_map_and_reduce_without_worker_0_says_that_it_reduced_nothing(tmp_path):
+    with pytest.warns(UserWarning, match=r"worker_ids are \[1\], so nothing was reduced"):
+        DataAnalyzer(VALUES, **arguments(tmp_path, num_workers=2, worker_id=1)).run_map_reduce()
+    assert not all_rows(tmp_path)
 
 
 @both
