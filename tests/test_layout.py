@@ -6,7 +6,7 @@ from pathlib import Path
 import gpusampler
 
 LAYERS = [
-    {"checks"},
+    {"checks", "launchers"},
     {"backends", "schedules"},
     {"streams", "formats"},
     {"arrays"},
