@@ -14,8 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .columns import BadFile, show
-from .text import decode
+from gpusampler.formats.errors import BadFile, show
 
 Place = Callable[[int], str]
 """Gives the words that locate value i in its file, such as "row 7, column 'loss'"."""
@@ -101,6 +100,15 @@ def to_numpy(column: Any) -> NDArray[Any]:
     return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in column.chunks])
 
 
+def to_index(cells: Any) -> NDArray[Any]:
+    """Convert a column of ids to floats or, if some are not numbers, its first and last rows to objects."""
+    with contextlib.suppress(pa.ArrowException):
+        if not cells.null_count:
+            cells[:100].cast(pa.float64(), safe=False)  # a cast that fails is slow, so let it fail early
+            return to_numpy(cells.cast(pa.float64(), safe=False))
+    return np.fromiter(cells[:200].to_pylist() + cells[200:][-20:].to_pylist(), object)
+
+
 def _cast_if_certain(cells: Any, mark: str | None, semicolons: bool) -> NDArray[Any] | None:
     """Convert a column at Arrow's speed, or return None if any cell needs a closer look."""
     if mark == ",":
@@ -149,10 +157,6 @@ def _matches(cells: Any, pattern: str) -> Any:
 
 def _tidy(cells: Any) -> Any:
     """Return the cells as strings without padding, plus signs or typeset minus signs."""
-    try:
-        cells = cells.cast(pa.string())
-    except pa.ArrowInvalid:
-        cells = pa.chunked_array([[decode(cell) for cell in chunk.to_pylist()] for chunk in cells.chunks])
     cells = pc.utf8_trim(cells, _PADDING)
     if _holds(cells, '"'):  # Arrow leaves the quotes of a cell that is padded
         cells = pc.replace_substring_regex(cells, '^" *(.*?) *"$', r"\1")

@@ -1,49 +1,53 @@
-"""What every reader shares: choosing the column to read, and the errors about a file's contents."""
+"""Choosing the column to read, and checking it against the file's own index. Every reader uses these."""
 
 from __future__ import annotations
 
-import contextlib
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-# Numbers that say which sample a row is, not how hard it is. They are read only when asked for.
-_ROW_LABEL = re.compile(r"|unnamed: 0(\.\d+)?|index level \d+")
-_IDENTIFIER = re.compile(r"(.* )?(id|idx|index)")
+import numpy as np
+import torch
+from numpy.typing import NDArray
 
+from gpusampler.formats.errors import BadFile, ColumnNeeded, listing, show
 
-class BadFile(ValueError):
-    """A fault in a file's contents. `reading` adds the file's name."""
-
-
-@contextlib.contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Turn a `BadFile` into a `ValueError` that starts with `name`."""
-    try:
-        yield
-    except BadFile as error:
-        raise ValueError(f"{name}: {error}") from error.__cause__
+_PANDAS_INDEX = re.compile(r"|unnamed: 0(\.\d+)?|index level \d+")
+_ANY_ID = re.compile(r"(.* )?(id|idx|index)")
+# A document's or a class's id says nothing about the order of the samples.
+_SAMPLE_ID = re.compile(r"(sample |row |example )?(ids?|idx|index|indices)|level 0")
+TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
+_STATISTIC = re.compile(rf"{TOTAL.pattern}|avg|all|count|std|min|max|median|[\d.]+%", re.IGNORECASE)
 
 
-@contextlib.contextmanager
-def parsed_as(kind: str) -> Iterator[None]:
-    """Report whatever a library's parser raises as damage: bad bytes make them raise almost anything."""
-    try:
-        yield
-    except (BadFile, PermissionError):
-        raise
-    except Exception as error:
-        cause = "".join(c if c.isprintable() else " " for c in str(error)[:200]).strip()
-        raise BadFile(f"truncated, damaged or not {kind} ({cause or type(error).__name__})") from error
+@dataclass
+class Column:
+    """What a reader found.
+
+    `indexes` holds, by name, the columns that say which sample each row is. Of an index that is not all
+    numbers, a reader may keep only the first and last rows.
+    """
+
+    values: NDArray[Any] | torch.Tensor
+    indexes: dict[str, NDArray[Any]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    name: str = ""
 
 
 def plain(name: str) -> str:
-    """`name` without what people vary: letter case, stray spaces, and `_` or `-` for a space."""
+    """Return `name` without what people vary: letter case, stray spaces, and `_` or `-` for a space."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
-def choose(names: Sequence[str], numeric: Sequence[bool], column: str | None) -> int:
-    """Return the position of `column` in `names`, or of the only numeric column if it is None."""
+def choose(
+    names: Sequence[str], numeric: Iterable[bool], column: str | None, lengths: Iterable[int] = ()
+) -> int:
+    """Return the position of `column` in `names`, or of the only numeric column if it is None.
+
+    `lengths` is for formats whose columns can differ in length. Neither iterable is used if `column` is set.
+    """
     if column is not None:
         found = [i for i, name in enumerate(names) if name == column]
         found = found or [i for i, name in enumerate(names) if plain(name) == plain(column)]
@@ -52,37 +56,23 @@ def choose(names: Sequence[str], numeric: Sequence[bool], column: str | None) ->
         if len(found) > 1:
             raise BadFile(f"column={column!r} fits {len(found)} columns; give them different names")
         return found[0]
+    if len(names) == 1:
+        return 0
 
     found = [i for i, is_numeric in enumerate(numeric) if is_numeric]
     if not found:
-        raise BadFile(f"no column holds numbers; found {listing(names)}")
-    found = [i for i in found if not is_row_label(names, i)] or found
+        raise BadFile(f"no column holds numbers, one for each sample; found {listing(names)}")
+    found = [i for i in found if not _is_pandas_index(names, i)] or found
+    only, sizes = found[0], list(lengths)
     if len(found) > 1:
-        choices = listing([names[i] for i in found])
-        raise BadFile(f"several columns hold numbers, so pass column= with one of {choices}")
-    only = found[0]
-    if len(names) > 1 and is_row_id(names, only):
-        raise BadFile(
-            f"only {show(names[only])} holds numbers, and it looks like a row id, not a metric; "
-            f"pass column= with one of {listing(names)}"
-        )
-    return only
-
-
-def is_row_label(names: Sequence[str], position: int) -> bool:
-    """Tell whether a column is the index that pandas saves beside the data."""
-    name = names[position]
-    return bool(_ROW_LABEL.fullmatch(plain(name))) and (position == 0 or bool(name))
-
-
-def is_row_id(names: Sequence[str], position: int) -> bool:
-    """Tell whether a column's name says that it numbers the samples."""
-    return is_row_label(names, position) or bool(_IDENTIFIER.fullmatch(plain(names[position])))
-
-
-def asks_for_column(error: ValueError) -> bool:
-    """Tell whether naming a column would help, for callers that name it in another way."""
-    return re.search(r"pass column=|: column must name", str(error)) is not None
+        cause, names = "several columns hold numbers, so", [names[i] for i in found]
+    elif is_id(names, only):
+        cause = f"only {show(names[only])} holds numbers, and it looks like a row id, not a metric;"
+    elif sizes and sizes[only] < max(sizes):
+        cause = f"{show(names[only])} is shorter than {show(names[np.argmax(sizes)])} and may be a summary;"
+    else:
+        return only
+    raise BadFile(f"{cause} pass column= with one of {listing(names)}", needs_column=True)
 
 
 def refuse_column(column: str | None, reason: str) -> None:
@@ -91,12 +81,72 @@ def refuse_column(column: str | None, reason: str) -> None:
         raise BadFile(f"there is no column {column!r}: {reason}, so leave column= out")
 
 
-def show(text: str) -> str:
-    """`text` from a file, quoted and cut to fit in a one-line message."""
-    return repr(text if len(text) <= 40 else text[:37] + "...")
+def asks_for_column(error: ValueError) -> bool:
+    """Tell whether naming a column would help."""
+    return isinstance(error, ColumnNeeded)
 
 
-def listing(names: Sequence[str]) -> str:
-    """The first few `names`, for a message."""
-    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
-    return ", ".join(map(show, names[:20])) + more or "none"
+def _is_pandas_index(names: Sequence[str], position: int) -> bool:
+    return bool(_PANDAS_INDEX.fullmatch(plain(names[position]))) and (position == 0 or bool(names[position]))
+
+
+def is_id(names: Sequence[str], position: int) -> bool:
+    """Tell whether a column's name says that it identifies something, rather than measures it."""
+    return _is_pandas_index(names, position) or bool(_ANY_ID.fullmatch(plain(names[position])))
+
+
+def index_positions(names: Sequence[str], chosen: int) -> list[int]:
+    """Return the positions of the columns, other than `chosen`, that say which sample each row is."""
+    found = (
+        i for i, name in enumerate(names) if _is_pandas_index(names, i) or _SAMPLE_ID.fullmatch(plain(name))
+    )
+    return [i for i in found if i != chosen]
+
+
+def ends_in_total(values: NDArray[Any] | torch.Tensor) -> bool:
+    """Tell whether the last value is the sum or the mean of the others."""
+    floats = _floats(values)
+    with np.errstate(all="ignore"):
+        total = floats[:-1].sum()
+        return len(floats) > 1 and bool(
+            np.isclose(floats[-1], [total, total / (len(floats) - 1)], rtol=1e-3).any()
+        )
+
+
+def check_indexes(column: Column) -> Iterator[str]:
+    """Raise if an index shows that the rows were sorted or summed up. Yield a warning for other disorder."""
+    for name, index in column.indexes.items():
+        where = f"column {show(name)}" if name else "the index"
+        if index.dtype.kind not in "iuf":
+            labels = ["" if label is None else str(label).strip() for label in index]
+            numbers = [re.fullmatch(r"[0-9]{1,18}", label) for label in labels]
+            words = [label for label, number in zip(labels, numbers, strict=True) if not number]
+            if words and all(map(_STATISTIC.fullmatch, words)):
+                raise BadFile(f"{where} labels rows as {listing(words)}: those are a summary, not samples")
+            if labels[0] and (not labels[-1] or TOTAL.fullmatch(labels[-1])) and ends_in_total(column.values):
+                raise BadFile("the last row looks like a summary, not a sample; delete it")
+            index = np.array([int(number[0]) for number in numbers if number])
+        if _ascends(index):
+            continue
+        values = _floats(column.values)
+        # Ids that count the rows give the file a second order. A shuffled table is often the dataset itself.
+        counts_rows = index.min() in (0, 1) and np.array_equal(
+            np.sort(index), np.arange(len(values)) + index.min()
+        )
+        if counts_rows and _ascends(values) != _ascends(values[::-1]):
+            raise BadFile(
+                f"{where} shows that the rows were sorted by their values, so a row's position and its id "
+                "name different samples. Sort the rows by it, or drop it if the dataset is sorted too"
+            )
+        yield (
+            f"{where} is not in ascending order, but values are read in row order. "
+            "If it holds the samples' positions in the dataset, sort the rows by it"
+        )
+
+
+def _ascends(array: NDArray[Any]) -> bool:
+    return not (array[1:] < array[:-1]).any()
+
+
+def _floats(values: NDArray[Any] | torch.Tensor) -> NDArray[np.float64]:
+    return np.asarray(values.double() if isinstance(values, torch.Tensor) else values, np.float64)

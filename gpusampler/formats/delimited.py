@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import re
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,46 +14,66 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from .cells import decimal_mark, first_true, looks_numeric, mostly_numeric, to_numbers
-from .columns import BadFile, choose, is_row_id, parsed_as, refuse_column, show
-from .doubts import first_value_doubts, header_doubts, order_doubts
-from .layout import NO_DELIMITER, Layout, sniff
-from .rows import sample_rows
-from .text import read_text
+from gpusampler.formats.cells import (
+    decimal_mark,
+    first_true,
+    is_missing,
+    looks_numeric,
+    mostly_numeric,
+    to_index,
+    to_numbers,
+)
+from gpusampler.formats.columns import (
+    TOTAL,
+    Column,
+    choose,
+    ends_in_total,
+    index_positions,
+    is_id,
+    refuse_column,
+)
+from gpusampler.formats.errors import BadFile, parsed_as, show
+from gpusampler.formats.layout import NO_DELIMITER, Layout, sniff
+from gpusampler.formats.rows import sample_rows
+from gpusampler.formats.text import read_text, to_buffer
 
-_SUMMARY = re.compile(r"(grand )?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
+_NUMBER = rb"[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|inf|nan)"
+_SAVETXT = re.compile(
+    rb"((?:#.*\n)*)(?:# *)?([^#\d\s][^\t\n]*)\n *(%s(?: +%s)+) *(?:\n|\Z)" % (_NUMBER, _NUMBER)
+)
 
 
-class _Reading(NamedTuple):
-    values: NDArray[Any]
-    doubts: list[str]  # to warn of, if this reading is the one returned
-    joins_lines: bool  # whether a quoted cell spans lines
-
-
-def read_delimited(path: Path, column: str | None) -> NDArray[Any]:
+def read_delimited(path: Path, column: str | None) -> Column:
     """Read one column of a table, whatever its delimiter."""
-    data = read_text(path)
+    data = _spaces_to_tabs(read_text(path))
     if hint := re.match(rb'(?i)"?sep=[\t;|,]"?\n', data):  # Excel's note of the delimiter is a comment
         data = b"#\n" + data[hint.end() :]
     layout = sniff(data, column, quoted=True)
     try:
-        reading = _read(data, layout, column, quoted=True)
+        found, joins_lines = _read(data, layout, column, quoted=True)
     except BadFile:
         if (unquoted := _read_unquoted(data, column)) is None:
             raise
-        reading = unquoted
-    unquoted = _read_unquoted(data, column) if reading.joins_lines else None
-    if unquoted is not None and len(unquoted.values) != len(reading.values):
+        return unquoted
+    unquoted = _read_unquoted(data, column) if joins_lines else None
+    if unquoted is not None and len(unquoted.values) != len(found.values):
         raise BadFile(
-            f"it is ambiguous: it has {len(reading.values)} rows if quotation marks enclose cells that "
+            f"it is ambiguous: it has {len(found.values)} rows if quotation marks enclose cells that "
             f"span lines, and {len(unquoted.values)} if they are plain text; save it as CSV or Parquet"
         )
-    for doubt in reading.doubts:
-        warnings.warn(f"{path}: {doubt}", stacklevel=4)
-    return reading.values
+    return found
 
 
-def _read_unquoted(data: bytes, column: str | None) -> _Reading | None:
+def _spaces_to_tabs(data: bytes) -> bytes:
+    """Put tabs between the columns of `numpy.savetxt`, if a header has a word for each of them."""
+    found = _SAVETXT.match(data)
+    if not found or len(names := re.findall(rb"[^ ,]+", found[2])) != len(found[3].split()):
+        return data
+    rows = (b"\t".join(line.split()) for line in data[found.start(3) :].split(b"\n"))
+    return found[1] + b"\n".join([b"\t".join(names), *rows])
+
+
+def _read_unquoted(data: bytes, column: str | None) -> Column | None:
     """Read a TSV whose writer never quotes, so that its text can hold any quotation marks, if it can be one.
 
     Each line is then a row and must have every cell, so this cannot merge rows.
@@ -61,11 +81,12 @@ def _read_unquoted(data: bytes, column: str | None) -> _Reading | None:
     if b'"' in data and b"\t" in data:
         with contextlib.suppress(BadFile):
             if (layout := sniff(data, column, quoted=False)).delimiter == "\t":
-                return _read(data, layout, column, quoted=False)
+                return _read(data, layout, column, quoted=False)[0]
     return None
 
 
-def _read(data: bytes, layout: Layout, column: str | None, *, quoted: bool) -> _Reading:
+def _read(data: bytes, layout: Layout, column: str | None, *, quoted: bool) -> tuple[Column, bool]:
+    """Return the column, and whether any quoted cell spans lines."""
     start = layout.rows[layout.first].offset if layout.first < len(layout.rows) else len(data)
     stop = _end_of_values(data, start, layout.delimiter)
     if stop == start:
@@ -76,13 +97,14 @@ def _read(data: bytes, layout: Layout, column: str | None, *, quoted: bool) -> _
     sample = layout.columns(layout.first)
     position = _choose(layout, sample, column)
     name = layout.names[position]
+    ids = [] if layout.header is None else index_positions(layout.names, position)
 
     def place(i: int) -> str:
         return f"row {layout.first + i + 1}" + (f", column {show(name)}" if name else "")
 
     quoted = quoted and data.find(b'"', start, stop) >= 0
     try:
-        cells = _split(data, start, stop, layout, position, quoted=quoted)
+        cells, *indexes = _split(data, start, stop, layout, [position, *ids], quoted=quoted)
     except BadFile:
         if quoted:  # a stray quotation mark is the likelier cause
             _check_quotes(data, start, stop, layout.delimiter)
@@ -91,35 +113,37 @@ def _read(data: bytes, layout: Layout, column: str | None, *, quoted: bool) -> _
     if joins_lines or (quoted and _ends_in_quote(data, stop, layout)):
         _check_quotes(data, start, stop, layout.delimiter)
     if layout.width == 1:
-        _check_one_column(cells, layout)
+        _check_one_column(data[start : min(stop, start + 4096)], cells, layout)
 
     mark = decimal_mark([cell for cells in sample if mostly_numeric(cells) for cell in cells])
     try:
         values = to_numbers(cells, place, mark=mark, semicolons=layout.delimiter == ";")
     except BadFile as error:
-        top = layout.rows[layout.first]
-        if column is None and str(error).startswith(f"{place(0)}:") and str(error).endswith("not a number"):
-            cell = top.cells[position]
-            split = layout.width == 1 and re.search(r"[\t;|,]", cell)
-            advice = (
-                "it names more columns than the rows below hold" if split else f"pass column={show(cell)}"
-            )
-            raise BadFile(f"{error}; if row {layout.first + 1} is the header, {advice}") from None
-        raise
+        top = "".join(layout.rows[layout.first].cells[position : position + 1])
+        if column is not None or looks_numeric(top) or is_missing(top):
+            raise
+        split = layout.width == 1 and re.search(r"[\t;|,]", top) is not None
+        advice = "it names more columns than the rows below hold" if split else f"pass column={show(top)}"
+        raise BadFile(
+            f"{error}; if row {layout.first + 1} is the header, {advice}", needs_column=not split
+        ) from None
     _check_last_row(data, stop, layout, sample, values)
-    doubts = [
-        *first_value_doubts(layout, sample[position], position, values),
-        *order_doubts(layout, sample, position),
-        *(header_doubts(layout, name) if column is None else ()),
-    ]
-    return _Reading(values, doubts, joins_lines)
+    found = Column(values, {layout.names[i]: to_index(index) for i, index in zip(ids, indexes, strict=True)})
+    if layout.header is None:
+        found.warnings += _check_first_value(layout.first + 1, sample[position], position, values)
+    if column is None and (layout.has_rival_header or (layout.width == 1 and layout.rows_touching_header())):
+        found.warnings.append(
+            f"took row {layout.first}, {show(name)}, as the header and the text above it as a "
+            f"title. Pass column={show(name)} to confirm that it is not a broken first value"
+        )
+    return found, joins_lines
 
 
 def _choose(layout: Layout, sample: list[list[str]], column: str | None) -> int:
     """Return the position of the column to read."""
     numeric = [mostly_numeric(cells) for cells in sample]
     if layout.header is not None:
-        return choose(layout.names, [True] if layout.width == 1 else numeric, column)
+        return choose(layout.names, numeric, column)
     top = layout.rows[layout.first]
     if len(top.cells) != layout.width and top.reach:
         raise BadFile(_ragged(layout.first + 1, len(top.cells), layout.width))
@@ -130,7 +154,8 @@ def _choose(layout: Layout, sample: list[list[str]], column: str | None) -> int:
         decimal = " (one name if the commas are decimal)" if layout.delimiter == "," else ""
         raise BadFile(
             f"row {layout.first + 1}: {sum(numeric)} of {layout.width} columns hold numbers, and no header "
-            f"names them; add a header{decimal} and pass column="
+            f"names them; add a header{decimal} and pass column=",
+            needs_column=True,
         )
     return numeric.index(True)
 
@@ -155,36 +180,32 @@ def _end_of_values(data: bytes, start: int, delimiter: str) -> int:
     return start
 
 
-def _split(data: bytes, start: int, stop: int, layout: Layout, position: int, *, quoted: bool) -> Any:
-    """Return one column's cells, as bytes. Empty lines give empty cells; no row is skipped."""
-    names = [str(i) for i in range(layout.width)]
+def _split(data: bytes, start: int, stop: int, layout: Layout, positions: list[int], *, quoted: bool) -> Any:
+    """Return the cells of some columns, as text. Empty lines give empty cells; no row is skipped."""
+    wanted = dict.fromkeys(map(str, positions), pa.string())
+    convert = pyarrow.csv.ConvertOptions(include_columns=list(wanted), column_types=wanted)
     parse = pyarrow.csv.ParseOptions(
         delimiter=layout.delimiter,
         quote_char='"' if quoted else False,
         newlines_in_values=quoted,
         ignore_empty_lines=False,
     )
-    convert = pyarrow.csv.ConvertOptions(
-        include_columns=[names[position]], column_types={names[position]: pa.binary()}
-    )
 
     def attempt(**options: Any) -> Any:
-        read = pyarrow.csv.ReadOptions(column_names=names, **options)
-        source = pa.BufferReader(pa.py_buffer(data).slice(start, stop - start))
-        return pyarrow.csv.read_csv(source, read, parse, convert).column(0)
+        read = pyarrow.csv.ReadOptions(column_names=list(map(str, range(layout.width))), **options)
+        return pyarrow.csv.read_csv(to_buffer(memoryview(data)[start:stop]), read, parse, convert).columns
 
     with parsed_as("a table"):
-        try:
+        with contextlib.suppress(pa.ArrowInvalid):
             return attempt()
-        except pa.ArrowInvalid:
-            pass
+        ragged: dict[int, Any] = {}
+        parse.invalid_row_handler = lambda row: ragged.update({row.number: row.actual_columns}) or "error"
         try:  # A row may be longer than a block, and only a single thread counts rows.
             return attempt(use_threads=False, block_size=min(stop - start + 1, 1 << 28))
-        except pa.ArrowInvalid as error:
-            found = re.search(r"Row #(\d+): Expected \d+ columns, got (\d+)", str(error))
-            if found is None:
-                raise
-            raise BadFile(_ragged(layout.first + int(found[1]), int(found[2]), layout.width)) from None
+        except pa.ArrowInvalid:
+            for number, cells in ragged.items():
+                raise BadFile(_ragged(layout.first + number, cells, layout.width)) from None
+            raise
 
 
 def _ragged(row: int, cells: int, width: int) -> str:
@@ -221,14 +242,24 @@ def _check_quotes(data: bytes, start: int, stop: int, delimiter: str) -> None:
     raise BadFile(f"line {line}: {fault}")
 
 
-def _check_one_column(cells: Any, layout: Layout) -> None:
-    """Raise if a single column could be several, with spaces between them."""
-    assert layout.delimiter == NO_DELIMITER
+def _check_one_column(top: bytes, cells: Any, layout: Layout) -> None:
+    """Raise if a single column could be several. `top` is the text of its first rows."""
+    # R, and pandas with index_label=False, write row names with no name above them.
+    lines = top.split(b"\n")[: len(cells) if top.count(b"\n") + 1 == len(cells) else -1]
+    pairs = [re.fullmatch(rb"(\d{1,18}),(?!0\d)%s" % _NUMBER, line.strip()) for line in lines]
+    if pairs and all(pairs):
+        names = [int(pair[1]) for pair in pairs if pair]
+        if len(set(names)) == len(names) or 2 * (np.diff(names) == 1).sum() > len(names):
+            raise BadFile(
+                f"row {layout.first + 1}: the comma in {show(lines[0].decode())} could follow a row name, or "
+                "be a decimal or thousands mark; name both columns in the header, or save plain numbers "
+                "with decimal points"
+            )
     spaced = any(re.search(r"\d +\d", cell) for cell in layout.columns(layout.first)[0])
     if spaced and (row := first_true(pc.match_substring_regex(cells, r"^[-+\d.,e ]*\d +\d"))) is not None:
         raise BadFile(
             f"row {layout.first + row + 1}: the space could separate thousands or columns; "
-            "save the file with commas or tabs between columns, and no thousands separators"
+            "add a header with one word for each column, or save the numbers without thousands separators"
         )
 
 
@@ -240,11 +271,34 @@ def _check_last_row(
     if len(values) < 2 or len(last) != layout.width:
         return
     for position, (cell, cells) in enumerate(zip(last, sample, strict=True)):
-        lacks_id = not cell and layout.header is not None and is_row_id(layout.names, position) and cells[0]
-        if _SUMMARY.fullmatch(cell) or lacks_id:
-            with np.errstate(all="ignore"):
-                total = values[:-1].sum(dtype=np.float64)
-                sums_up = np.isclose(float(values[-1]), [total, total / (len(values) - 1)], rtol=1e-3).any()
-            if sums_up or (cell and ("" in last or looks_numeric(cells[0]))):
-                row, sign = layout.first + len(values), show(cell) if cell else "no id"
-                raise BadFile(f"row {row} ({sign}) looks like a summary, not a sample; delete it")
+        lacks_id = not cell and layout.header is not None and is_id(layout.names, position) and cells[0]
+        out_of_place = cell and ("" in last or looks_numeric(cells[0]))
+        if (TOTAL.fullmatch(cell) or lacks_id) and (out_of_place or ends_in_total(values)):
+            row, sign = layout.first + len(values), show(cell) if cell else "no id"
+            raise BadFile(f"row {row} ({sign}) looks like a summary, not a sample; delete it")
+
+
+def _check_first_value(row: int, cells: list[str], position: int, values: NDArray[Any]) -> Iterator[str]:
+    """Raise, or yield a warning, if the first of `cells` could be a number that serves as a header."""
+    if min(len(cells), len(values)) < 2 or not re.fullmatch(r"[0-9]+", cells[0]):
+        return
+    top, *rest = cells
+    floats = sum(not cell.lstrip("+-").isdigit() for cell in rest) if values.dtype.kind == "f" else 0
+    where = f"row {row}: {show(top)}"
+    advice = f"add a header if it is a value, or else pass column={show(top)}"
+    pandas = "the header that pandas gives an unnamed column"
+    if top == "0" and top not in rest and 2 * floats > len(rest):
+        raise BadFile(f"{where} above floats could be a value, or {pandas}; {advice}", needs_column=True)
+    if top == "0" and _far_from_zero(values[1:]):
+        yield f"{where} was read as a value, but no other is near it, and it could be {pandas}; {advice}"
+    elif floats == len(rest) > 1 and (top == str(position) or values[0] / 10 > np.abs(values[1:]).max()):
+        yield f"{where} was read as a value, but above these floats it could be a header; {advice}"
+
+
+def _far_from_zero(values: NDArray[Any]) -> bool:
+    """Tell whether 0 is out of place among `values`. It is not among 1, 2, 3, nor before 100, 200, 300."""
+    sizes = np.abs(values, dtype=np.float64)
+    if (nearest := sizes.min()) < 10:  # small counts start at 0 too often for a warning
+        return False
+    steps = np.diff(np.unique(sizes))
+    return bool(len(steps) == 0 or nearest > steps.min())

@@ -11,7 +11,6 @@ The manifest is written first, as incomplete, and again last. Only that second w
 from __future__ import annotations
 
 import json
-import math
 import re
 import unicodedata
 import zlib
@@ -24,9 +23,9 @@ from urllib.parse import quote
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import read_header
-from .atomic import atomic_write
-from .columns import BadFile
+from gpusampler.formats.arrays import map_npy
+from gpusampler.formats.atomic import atomic_write
+from gpusampler.formats.errors import BadFile, ColumnNeeded
 
 MANIFEST = "manifest.json"
 CHECKS = "checks.npz"
@@ -36,7 +35,6 @@ _FORMAT = "gpusampler-analysis"
 _VERSION = 1
 _LARGEST_MANIFEST = 1 << 26
 _LONGEST_FILE_NAME = 255
-_BLOCK = 1 << 20
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff/\\:*?"<>|%]|^\.')
 _DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
@@ -86,11 +84,12 @@ def metric_file(folder: Path, column: str | None) -> Path:
     if column is None and len(per_sample) == 1:
         column = per_sample[0]
     if column is None or column not in manifest.kinds:
-        raise ValueError(
+        raise ColumnNeeded(
             f"{folder}: column must name one of the metrics, {describe_metrics(manifest.kinds)}; "
             f"found {column!r}"
         )
-    return _checked_file(folder, column, manifest.results[column])[0]
+    _map_checked(folder, column, manifest.results[column])
+    return folder / file_name(column)
 
 
 def describe_metrics(kinds: dict[str, str]) -> str:
@@ -137,8 +136,7 @@ def write_result(folder: Path, name: str, values: NDArray[Any]) -> Result:
 
 def read_result(folder: Path, name: str, result: Result) -> NDArray[Any]:
     """Read one metric's file in full, and check that its values are the ones that were written."""
-    path, dtype, offset = _checked_file(folder, name, result)
-    return np.fromfile(path, dtype, offset=offset).reshape(result.shape).astype(result.dtype, copy=False)
+    return _map_checked(folder, name, result).astype(result.dtype)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -220,36 +218,24 @@ def _field(parent: Any, key: str, *types: type) -> Any:
     return parent[key]
 
 
-def _checked_file(folder: Path, name: str, result: Result) -> tuple[Path, np.dtype[Any], int]:
-    """Return a metric's path, dtype and offset, once its header and values agree with the manifest."""
+def _map_checked(folder: Path, name: str, result: Result) -> NDArray[Any]:
+    """Map a metric's file, and check that its dtype, shape and values agree with the manifest."""
     path = folder / file_name(name)
     if not path.is_file():
         raise FileNotFoundError(f"{path}: no such file, though the manifest lists the metric {name!r}")
-    with open(path, "rb") as file:
-        try:
-            shape, dtype, offset = read_header(file)
-        except BadFile as error:
-            raise _changed(path, f"its header cannot be read ({error!s:.100})") from None
-        if (dtype.name, shape) != (result.dtype, result.shape):
+    try:
+        values = map_npy(path)
+        if (values.dtype.name, values.shape) != (result.dtype, result.shape):
             listed = f"{result.dtype} {list(result.shape)!r:.60}"
-            raise _changed(path, f"the manifest lists {listed}; found {dtype.name} {list(shape)}")
-        needed = offset + math.prod(shape) * dtype.itemsize
-        if (length := path.stat().st_size) != needed:
-            raise _changed(path, f"it must have {needed} bytes; found {length}")
-        file.seek(offset)
-        checksum = 0
-        while block := file.read(_BLOCK):
-            checksum = _checksum(np.frombuffer(block, dtype), checksum)
-    if checksum != result.crc32:
-        raise _changed(path, "its checksum differs from the manifest's")
-    return path, dtype, offset
+            raise BadFile(f"the manifest lists {listed}; found {values.dtype.name} {list(values.shape)}")
+        if _checksum(values) != result.crc32:
+            raise BadFile("its checksum differs from the manifest's")
+    except BadFile as error:
+        raise ValueError(
+            f"{path}: damaged or replaced since the analysis: {error}. Delete the folder and analyze again"
+        ) from None
+    return values
 
 
-def _changed(path: Path, cause: str) -> ValueError:
-    return ValueError(
-        f"{path}: damaged or replaced since the analysis: {cause}. Delete the folder and analyze again"
-    )
-
-
-def _checksum(values: NDArray[Any], start: int = 0) -> int:
-    return zlib.crc32(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1).data, start)
+def _checksum(values: NDArray[Any]) -> int:
+    return zlib.crc32(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1).data)

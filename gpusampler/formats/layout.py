@@ -10,9 +10,10 @@ import re
 from collections import Counter
 from collections.abc import Container
 
-from .cells import is_missing, looks_numeric, mostly_numeric
-from .columns import BadFile, plain, show
-from .rows import MOST_COLUMNS, Row, sample_rows
+from gpusampler.formats.cells import is_missing, looks_numeric, mostly_numeric
+from gpusampler.formats.columns import plain
+from gpusampler.formats.errors import BadFile, show
+from gpusampler.formats.rows import MOST_COLUMNS, Row, sample_rows
 
 NO_DELIMITER = "\x1f"  # that of a single column: Arrow needs some character
 _DELIMITERS = "\t;|,"  # the earliest wins a tie, since commas can be decimal

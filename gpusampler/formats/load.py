@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .arrays import check_shape, read_npy, read_npz
-from .columns import BadFile, choose, listing, reading
-from .folder import file_name, is_analysis_folder, metric_file, read_manifest
-from .indexed import IndexedFile, indexed_exists, read_sizes
-from .tensors import read_pt
+from gpusampler.formats.arrays import check_shape, read_npy, read_npz, read_pt, read_safetensors
+from gpusampler.formats.columns import Column, check_indexes, choose
+from gpusampler.formats.errors import BadFile, listing, reading
+from gpusampler.formats.folder import file_name, is_analysis_folder, metric_file, read_manifest
+from gpusampler.formats.indexed import IndexedFile, indexed_exists, read_sizes
 
 _PARQUET = (".parquet", ".pq")
+_ARROW = (".arrow", ".feather", ".ipc")
+_SAVED_DATASET = (["state.json", "dataset_info.json"], ["dataset_dict.json"])
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".dat", "")
 _PER_SAMPLE = "_sample_to_metric"  # how DeepSpeed's analyzer ends the names of its files
@@ -28,9 +31,10 @@ _BY_VALUE = ("_index_to_metric", "_index_to_sample", "_index_to_sample_percentil
 def load_metric(path: str | os.PathLike[str], column: str | None = None) -> torch.Tensor:
     """Return a file's values in row order, as a one-dimensional CPU tensor of the file's dtype.
 
-    `path` is a `.npy`, `.npz` or `.pt` file, a folder that `analyze` wrote, a `.bin`/`.idx` pair of DeepSpeed
-    or Megatron or, with the `tables` extra, a Parquet, CSV, TSV or JSON Lines file or a folder of Parquet
-    shards. `column` names the column, array or metric, and is needed if several hold numbers.
+    `path` is a `.npy`, `.npz` or `.pt` file, a folder that `analyze` wrote, or a `.bin`/`.idx` pair of
+    DeepSpeed or Megatron. With the `tables` extra it can be a safetensors, Parquet, Arrow, Feather, CSV or
+    JSON file, a folder of shards, or a folder of Hugging Face's `save_to_disk`. `column` names the column,
+    array or metric, and is needed if several hold numbers.
 
     A `.npy` in this machine's byte order is mapped, not read. Writing to the tensor never changes the file.
 
@@ -45,9 +49,13 @@ def load_metric(path: str | os.PathLike[str], column: str | None = None) -> torc
         raise ValueError("path must not be empty")
     source = Path(os.path.expanduser(path))
     with reading(source):
-        values = _read(source, column)
+        found = _read(source, column)
+        values = found.values
+        check_shape(values.shape)
+        for warning in [*found.warnings, *check_indexes(found)]:
+            warnings.warn(f"{source}: {warning}", stacklevel=2)
     if isinstance(values, torch.Tensor):
-        return values
+        return values.contiguous()
     # By size, not by name: torch knows only one of the two C types that NumPy calls uint64.
     native = np.dtype(f"{values.dtype.kind}{values.dtype.itemsize}")
     values = np.require(values, native, ["C", "ALIGNED", "WRITEABLE"]).view(native)
@@ -56,18 +64,24 @@ def load_metric(path: str | os.PathLike[str], column: str | None = None) -> torc
     return torch.from_numpy(values)
 
 
-def _read(path: Path, column: str | None) -> NDArray[Any] | torch.Tensor:
+def _read(path: Path, column: str | None) -> Column:
     if path.is_dir():
         return _read_folder(path, column)
+    if (
+        path.suffix == ".bin"
+        and path.is_file()
+        and not indexed_exists(path)
+        and _start(path).startswith(b"PK\3\4")
+    ):
+        return read_pt(path, column)  # Hugging Face gives this suffix to files of torch.save
     if path.suffix in (".bin", ".idx") or (not path.exists() and indexed_exists(path)):
-        return _read_indexed(path, column)
+        return Column(_read_indexed(path, column))
     if not path.exists():
         raise FileNotFoundError(f"{path}: no such file or folder")
     if not path.is_file():
         raise BadFile("it must be a regular file or a folder")
-    with open(path, "rb") as file:
-        if file.read(32).startswith(b"version https://git-lfs"):
-            raise BadFile("it is a Git LFS pointer, not the data; run git lfs pull")
+    if _start(path).startswith(b"version https://git-lfs"):
+        raise BadFile("it is a Git LFS pointer, not the data; run git lfs pull")
 
     suffix = path.suffix.lower()
     if suffix == ".npy":
@@ -76,34 +90,40 @@ def _read(path: Path, column: str | None) -> NDArray[Any] | torch.Tensor:
         return read_npz(path, column)
     if suffix in (".pt", ".pth"):
         return read_pt(path, column)
-    if suffix in _PARQUET:
-        _need_pyarrow(path)
-        from .parquet import read_parquet
+    if suffix == ".safetensors":
+        _require(path, "safetensors")
+        return read_safetensors(path, column)
+    if suffix in _PARQUET + _ARROW:
+        _require(path, "pyarrow")
+        from gpusampler.formats.arrow import read_table
 
-        return read_parquet(path, column)
+        return read_table(path, column)
     inner = Path(path.stem).suffix.lower() if suffix == ".gz" else suffix
-    if inner in _JSON:
-        _need_pyarrow(path)
-        from .jsonl import read_jsonl
+    if inner in _JSON + _DELIMITED:
+        _require(path, "pyarrow", "charset_normalizer")
+        from gpusampler.formats.delimited import read_delimited
+        from gpusampler.formats.json_files import read_json
 
-        return read_jsonl(path, column)
-    if inner in _DELIMITED:
-        _need_pyarrow(path)
-        from .delimited import read_delimited
-
-        return read_delimited(path, column)
+        return (read_json if inner in _JSON else read_delimited)(path, column)
     raise BadFile(
-        "the name must end in .npy, .npz, .pt, .bin, .idx, .parquet, .csv, .tsv, .txt or .jsonl; "
-        f"found {path.suffix!r}" + (", so save it as CSV" if suffix in (".xlsx", ".xls", ".ods") else "")
+        "the name must end in .npy, .npz, .pt, .safetensors, .bin, .idx, .parquet, .arrow, .feather, .csv, "
+        f".tsv, .txt, .json or .jsonl; found {path.suffix!r}"
+        + (", so save it as CSV" if suffix in (".xlsx", ".xls", ".ods") else "")
     )
 
 
-def _need_pyarrow(path: Path) -> None:
-    if importlib.util.find_spec("pyarrow") is None:
-        raise ImportError(f"{path}: reading tables needs pyarrow; run pip install 'gpusampler[tables]'")
+def _start(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(32)
 
 
-def _read_npy(path: Path, column: str | None) -> NDArray[Any]:
+def _require(path: Path, *modules: str, package: str = "'gpusampler[tables]'") -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ImportError(f"{path}: reading it needs {module}; run pip install {package}")
+
+
+def _read_npy(path: Path, column: str | None) -> Column:
     """Read a `.npy`. If it is a metric of the analysis in its folder, that analysis must vouch for it."""
     manifest = read_manifest(path.parent) if is_analysis_folder(path.parent) else None
     for name in manifest.kinds if manifest else ():
@@ -112,21 +132,28 @@ def _read_npy(path: Path, column: str | None) -> NDArray[Any]:
     return read_npy(path, column)
 
 
-def _read_folder(folder: Path, column: str | None) -> NDArray[Any]:
+def _read_folder(folder: Path, column: str | None) -> Column:
     if is_analysis_folder(folder):
         path = metric_file(folder, column)
         with reading(path):
             return read_npy(path, None)
 
+    if any(all((folder / name).is_file() for name in names) for names in _SAVED_DATASET):
+        _require(folder, "datasets", package="datasets")
+        from gpusampler.formats.arrow import read_dataset
+
+        return read_dataset(folder, column)
+
     # Spark and pyarrow hide their own files behind these two characters.
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
-    if shards := [path for path in entries if path.suffix.lower() in _PARQUET and not path.is_dir()]:
-        if nested := [path.name for path in entries if path.is_dir() and any(path.glob("*.parquet"))]:
-            raise BadFile(f"it has more shards in {listing(nested)}, so the order of the rows is unknown")
-        _need_pyarrow(folder)
-        from .parquet import read_shards
+    for suffixes in (_PARQUET, _ARROW):
+        if shards := [path for path in entries if path.suffix.lower() in suffixes and not path.is_dir()]:
+            if nested := [path.name for path in entries if any(path.glob(f"*{shards[0].suffix}"))]:
+                raise BadFile(f"it has more shards in {listing(nested)}, so the order of the rows is unknown")
+            _require(folder, "pyarrow")
+            from gpusampler.formats.arrow import read_shards
 
-        return read_shards(shards, column)
+            return read_shards(shards, column)
 
     # A reduce that was killed in its last renames leaves only staged indexes, which are whole.
     patterns = [f"{below}*{_PER_SAMPLE}.idx{staged}" for below in ("", "*/") for staged in ("", ".new")]
@@ -137,9 +164,9 @@ def _read_folder(folder: Path, column: str | None) -> NDArray[Any]:
         if final := [path for path in pairs if path.resolve().parent.name == names[path]]:
             path = final[choose([names[path] for path in final], [True] * len(final), column)]
             with reading(path):
-                return _read_indexed(path, None)
+                return Column(_read_indexed(path, None))
     raise BadFile(
-        "a folder must hold the output of analyze or of DeepSpeed's analyzer, or Parquet shards; "
+        "a folder must hold the output of analyze, DeepSpeed's analyzer or save_to_disk, or else shards; "
         f"found {listing([path.name for path in entries])}"
     )
 
@@ -164,5 +191,4 @@ def _read_indexed(path: Path, column: str | None) -> NDArray[Any]:
     if len(file) > 1 and (odd := file.sizes != 1).any():
         row = int(odd.argmax())
         raise BadFile(f"row {row} holds {file.sizes[row]} values, and a metric has one a sample")
-    check_shape(file.values.shape)
     return file.values

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from .cells import is_missing, looks_numeric
-from .text import decode
+from gpusampler.formats.cells import is_missing, looks_numeric
 
 MOST_COLUMNS = 16384
 _SAMPLE_ROWS = 200
@@ -59,7 +58,7 @@ def sample_rows(data: bytes, delimiter: str, *, quoted: bool) -> list[Row]:
                 break
             found = cell.match(data, position)
             assert found is not None, "the pattern also matches nothing"
-            text = decode((found[1] or b"").replace(b'""', b'"') + found[2]).strip()
+            text = ((found[1] or b"").replace(b'""', b'"') + found[2]).decode().strip()
             row.cells.append(text[1:-1].strip() if re.fullmatch(r"\".*\"|'.*'", text) else text)
             position = found.end() + 1
         rows.append(row)

@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import sys
 import zipfile
 
@@ -68,10 +69,10 @@ def test_a_field_of_a_structured_array(write):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (npy(np.arange(5))[:-9], "truncated at row 3: the header claims 5 values"),
-        (claiming((10**15,)), f"claims {10**15} values, and the file holds 3"),
-        (claiming((-3,)), "found [-3]"),
-        (claiming((10**15,), "V0"), "ints or floats"),
+        (npy(np.arange(5))[:-9], "truncated"),
+        (claiming((10**15,)), "truncated"),
+        (claiming((-3,)), "negative dimensions"),
+        (claiming((10**15,), "V0")[:-24], "ints or floats"),
         (npy([1, 2]) + npy([3]), "several arrays"),
         (npy(np.zeros((3, 2))), "found [3, 2]"),
         (npy(np.zeros((1, 3))), "found [1, 3]"),
@@ -79,7 +80,7 @@ def test_a_field_of_a_structured_array(write):
         (npy([]), "no values"),
         (npy(["a"]), "ints or floats"),
         (npy([1j]), "ints or floats"),
-        (npy(np.array([{}])), "never loaded"),
+        (npy(np.array([{}])), "not a NumPy array of numbers"),
         (npy([True])[:-1] + b"\2", "neither 0 nor 1"),
         (npy([1])[:40], "truncated"),
         (b"\x93NUMPY\2\0\xff\xff\xff\xff{", "truncated"),
@@ -96,21 +97,27 @@ def test_broken_arrays(write, content, cause, archived):
     assert cause in refusal(path)
 
 
-@pytest.mark.parametrize("suffix", [".npz", ".pt"])
+@pytest.mark.parametrize("suffix", [".npz", ".pt", ".bin", ".safetensors"])
 def test_choosing_among_named_arrays(tmp_path, suffix):
     def save(**arrays):
         if suffix == ".npz":
-            np.savez(path, note="hello", **arrays)
+            np.savez(path, note=np.array({}), **arrays)
+        elif suffix == ".safetensors":
+            tensors = {name: torch.tensor(v) for name, v in (arrays | {"note": 1}).items()}
+            pytest.importorskip("safetensors.torch").save_file(tensors, path)
         else:
             torch.save({"note": "hello"} | {name: torch.tensor(v) for name, v in arrays.items()}, path)
 
     path = tmp_path / f"a{suffix}"
     save(loss=[0.5, 1.5], embeddings=[[1, 2], [3, 4]], step=7)
     assert load_metric(path).tolist() == [0.5, 1.5]
+    for loss in ([[0.5, 1.5, 1.0]], [[0.5, 1.0], [1.5, 1.0], [1.0, 1.0]]):
+        save(mean=[1.0], loss=loss)
+        assert "'mean' is shorter than 'loss' and may be a summary" in refusal(path)
     save(loss=[0.5, 1.5], seq_len=[3, 4])
     assert load_metric(path, "Seq Len").tolist() == [3, 4]
     assert "column= with one of 'loss', 'seq_len'" in refusal(path)
-    assert "no column 'size'; found 'note', 'loss', 'seq_len'" in refusal(path, "size")
+    assert re.search("no column 'size'; found .*'loss', .*'seq_len'", refusal(path, "size"))
     path.write_bytes(path.read_bytes()[:-30])
     assert "truncated" in refusal(path, "loss")
 

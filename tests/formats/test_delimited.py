@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -153,7 +154,10 @@ def test_numbers_are_exact(write, text, dtype, values):
         ("my loss\nNA\n1\n", None, "row 2, column 'my loss': the value is missing"),
         ("0\n1.5\n2.0\n", None, "the header that pandas gives"),
         ("1,5\n2,25\n", None, "one name if the commas are decimal"),
-        ("id n\n1 234\n2 345\n", None, "row 2: the space could separate thousands or columns"),
+        ("n\n1 234\n2 345\n", None, "row 2: the space could separate thousands or columns"),
+        ("id n\n1 234\n2 345\n", None, "pass column= with one of 'id', 'n'"),
+        ("# a b\n1 2\n3\n5 6\n", "a", "row 3 has 1 cell where the others have 2"),
+        ("# a b\n1 2\n3 nan\n", "b", "row 3, column 'b': the value is missing"),
         (BARE, "loss", "no header names it"),
         ("id,text,loss\n0,a,1\n1,b,2\n", None, "pass column= with one of 'id', 'loss'"),
         ("size,loss\n5,1\n6,oops\n", None, "pass column= with one of 'size', 'loss'"),
@@ -218,13 +222,52 @@ def test_faults_far_into_a_file_are_found_in_their_row(write):
     assert f"row {n + 2} has 3 cells" in refusal(write("a.csv", head + "x,1,2\nx,1\n"))
 
 
+@pytest.mark.parametrize("column", [None, "n"])
 @pytest.mark.parametrize(
-    ("header", "warns"), [("id", True), ("", True), ("Sample_Index", True), ("doc_id", False)]
+    "rows",
+    [
+        ["0,512", "1,77", "2,130"],
+        ["7,512", "3,77", "41,130"],
+        ["0,5", "1,7", "2,3", "0,4", "1,9"],
+        ["1,512.5", "2,771.25"],
+        [f"{i},{i % 7}" for i in range(2000)],
+    ],
+    ids=["counted", "filtered", "joined", "like thousands", "long"],
 )
-def test_a_table_that_was_sorted_by_its_values_warns(tmp_path, recwarn, header, warns):
-    (tmp_path / "sorted.csv").write_text(f"{header},loss\n2,0.1\n0,0.5\n1,0.9\n")
-    assert load_metric(tmp_path / "sorted.csv", "loss").tolist() == [0.1, 0.5, 0.9]
-    assert ["not in ascending order" in str(each.message) for each in recwarn] == [True] * warns
+def test_row_names_are_not_the_whole_part_of_a_number(write, rows, column):
+    for end in ("", "\n"):
+        assert "could follow a row name" in refusal(write("a.csv", "\n".join(["n", *rows]) + end), column)
+    named = write("a.csv", "\n".join([",n", *rows]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the order of the names
+        assert load_metric(named, column).tolist() == [float(row.split(",")[1]) for row in rows]
+
+
+@pytest.mark.parametrize("rows", [["0,5", "1,05"], ["0,5", "0,25", "3,5"], ["0,5", "1"], ['"0,5"', '"1,5"']])
+def test_decimal_commas_that_cannot_follow_row_names(write, rows):
+    values = [float(row.strip('"').replace(",", ".")) for row in rows]
+    assert load_metric(write("a.csv", "\n".join(["n", *rows]))).tolist() == values
+
+
+@pytest.mark.parametrize("fmt", ["%.18e", "%d", "%8.2f"])
+@pytest.mark.parametrize(
+    "options",
+    [{"header": "a n"}, {"header": "a, n"}, {"header": "run 7\na n"}, {"header": "a n", "comments": ""}],
+)
+def test_the_columns_of_savetxt(tmp_path, fmt, options):
+    np.savetxt(tmp_path / "a.txt", [[1, 234], [-2, 345], [3, 100]], fmt, **options)
+    assert load_metric(tmp_path / "a.txt", "a").tolist() == [1, -2, 3]
+    assert load_metric(tmp_path / "a.txt", "n").tolist() == [234, 345, 100]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1251", "это текст"), ("cp1250", "zażółć ť"), ("shift_jis", "これは、文です。"), ("gbk", "你好世界")],
+)
+@pytest.mark.parametrize("rows", [3, 4, 300])
+def test_text_in_any_code_page_leaves_the_numbers_alone(write, encoding, text, rows):
+    content = "text,n\n" + "".join(f"{text},{i}\n" for i in range(rows))
+    assert load_metric(write("a.csv", content.encode(encoding))).tolist() == list(range(rows))
 
 
 def test_a_total_with_no_label_is_refused(tmp_path):

@@ -43,6 +43,14 @@ def parquet():
     return saved(lambda file: pq.write_table(pa.table({"n": VALUES}), file))
 
 
+def arrow():
+    pa = pytest.importorskip("pyarrow")
+    table, sink = pa.table({"id": list("abcde"), "n": VALUES}), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
 SEEDS = {
     "metric.idx": lambda: index_bytes(8, 2, [1] * 5),
     "array.npy": lambda: saved(lambda file: np.save(file, VALUES)),
@@ -50,6 +58,9 @@ SEEDS = {
     "deflated.npz": lambda: saved(lambda file: np.savez_compressed(file, n=VALUES, note="a")),
     "tensor.pt": lambda: saved(lambda file: torch.save({"n": torch.tensor(VALUES)}, file)),
     "table.parquet": parquet,
+    "table.arrow": arrow,
+    "tensors.safetensors": lambda: pytest.importorskip("safetensors.torch").save({"n": torch.tensor(VALUES)}),
+    "lists.json": lambda: b'{"mean": 2, "n": [3, 14, 15, 92, 65]}',
     "bare.csv": lambda: b"3\n14\n15\n92\n65\n",
     "quoted.csv": lambda: b'Title\n\ntext,n\n"a,\nb",3\n"""",14\nc,15\nd,92\ne,"65"\n,\n',
     "semicolons.csv": lambda: b"n;text\r\n3,0;a\r\n14,0;b\r\n15;c\r\n92;d\r\n65;e\r\n",
@@ -69,7 +80,7 @@ def mutate(data, rng):
 
 @pytest.mark.parametrize("name", SEEDS)
 def test_mutated_files(write, name):
-    if name.endswith(("sv", "jsonl")):
+    if name.endswith(("sv", "jsonl", "json")):
         pytest.importorskip("pyarrow")
     write("metric.bin", np.array(VALUES, "<u2").tobytes())
     seed, rng, refused = SEEDS[name](), random.Random(name), 0

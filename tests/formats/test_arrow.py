@@ -38,11 +38,46 @@ def test_other_types_that_hold_numbers(tmp_path, cells, values):
     assert load_metric(save(tmp_path / "a.parquet", n=cells)).tolist() == values
 
 
+@pytest.mark.parametrize("compression", [None, "lz4", "zstd"])
+@pytest.mark.parametrize("kind", ["file", "stream"])
+def test_arrow_files_and_folders_of_them(tmp_path, kind, compression):
+    table = pa.table({"text": ["a", "b", "c"], "n": np.array([5, 1, 3], "u2"), "loss": [0.5, 2.5, 1.0]})
+    options = pa.ipc.IpcWriteOptions(compression=compression)
+    for path in (tmp_path / "part-0.arrow", tmp_path / "part-1.feather"):
+        with getattr(pa.ipc, f"new_{kind}")(path, table.schema, options=options) as writer:
+            writer.write_table(table, max_chunksize=2)
+    assert (load_metric(path, "n").dtype, load_metric(path, "n").tolist()) == (torch.uint16, [5, 1, 3])
+    assert load_metric(tmp_path, "loss").tolist() == [0.5, 2.5, 1.0] * 2
+    assert "one of 'n', 'loss'" in refusal(path)
+    path.write_bytes(path.read_bytes()[:-30])
+    assert "truncated" in refusal(path, "loss")
+
+
+@pytest.mark.slow
+def test_folders_of_save_to_disk(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"idx": range(12), "text": ["a"] * 12, "n": [7, 2, 5] * 4})
+    rows.save_to_disk(tmp_path / "shards", num_shards=11)
+    assert load_metric(tmp_path / "shards", "n").tolist() == [7, 2, 5] * 4
+    rows.select([1, 2, 9]).remove_columns("idx").save_to_disk(tmp_path / "selected")
+    assert load_metric(tmp_path / "selected").tolist() == [2, 5, 7]
+    rows.select(np.argsort(rows["n"][:])).save_to_disk(tmp_path / "sorted")
+    assert "'idx' shows that the rows were sorted" in refusal(tmp_path / "sorted", "n")
+
+    datasets.DatasetDict(train=rows).save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=rows, test=rows.select([1])).save_to_disk(tmp_path / "two")
+    assert load_metric(tmp_path / "one", "n").tolist() == [7, 2, 5] * 4
+    assert load_metric(tmp_path / "two" / "test", "n").tolist() == [2]
+    assert "the splits 'train', 'test'" in refusal(tmp_path / "two", "n")
+    (tmp_path / "shards" / "data-00003-of-00011.arrow").unlink()
+    assert "damaged" in refusal(tmp_path / "shards", "n")
+
+
 def test_choosing_a_column(tmp_path):
     path = save(tmp_path / "a.parquet", **{"id": [0], "text": ["a"], "eval.Loss": [0.5]})
     assert "one of 'id', 'eval.Loss'" in refusal(path)
     assert load_metric(path, "eval.loss").tolist() == [0.5]
-    assert load_metric(save(path, n=[5, 6], __index_level_0__=[9, 2])).tolist() == [5, 6]
+    assert load_metric(save(path, n=[5, 6], __index_level_0__=[2, 9])).tolist() == [5, 6]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +114,8 @@ def test_shards_are_read_in_numeric_order(write, tmp_path):
         (["part-2", "part-0", "part-1", "part-4"], "missing between 'part-2.parquet' and 'part-4.parquet'"),
         (["v2_001_0", "v2_003_0", "extra"], "missing between 'v2_001_0.parquet' and 'v2_003_0.parquet'"),
         (["train", "validation"], "several datasets or splits"),
+        (["train-eval_loss-0", "test-eval_loss-0"], "several datasets or splits"),
+        (["train-eval_loss-0", "eval-eval_loss-0"], "several datasets or splits"),
         (["a", "more/b"], "more shards in 'more'"),
     ],
 )
@@ -116,6 +153,10 @@ def save_shards(folder, names):
         ["part-1", "part-2"],
         ["rows-0000", "rows-1000", "rows-2000"],
         ["2023", "2024"],
+        ["train-eval_loss-00000-of-00002", "train-eval_loss-00001-of-00002"],
+        ["dev_set_val_0", "dev_set_val_1"],
+        ["test-suite-train-0", "test-suite-train-1"],
+        ["best_1_of_8-00000-of-00002", "best_1_of_8-00001-of-00002"],
         ["2023-12", "2024-01"],
         [SPARK.format(0, 0), SPARK.format(0, 1), SPARK.format(1, 0)],
     ],

@@ -80,6 +80,47 @@ def test_ambiguous_files(write):
     assert "no values" in refusal(write("a.jsonl", "\n"))
 
 
+@pytest.mark.parametrize("indent", [None, 0, 2])
+def test_an_object_of_lists(write, indent):
+    content = {"model": "gpt2", "mean": 1.5, "text": ["a", "b", "c"], "loss": [0.5, 2.25, 1.75]}
+    path = write("a.json", json.dumps(content, indent=indent))
+    assert load_metric(path).tolist() == load_metric(path, "Loss").tolist() == [0.5, 2.25, 1.75]
+    assert "'mean' must be a list" in refusal(path, "mean")
+    path = write("a.jsonl", json.dumps(content, indent=indent))  # It may be a row here.
+    assert "one of 'mean', 'loss'" in refusal(path)
+    assert load_metric(path, "loss").tolist() == [0.5, 2.25, 1.75]
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records"])
+def test_what_pandas_writes(tmp_path, orient):
+    pd, path = pytest.importorskip("pandas"), tmp_path / "a.json"
+    values = [2**53 + 1, *range(20, 0, -1)]
+    frame = pd.DataFrame({"text": "a", "n": values})
+    frame.to_json(path, orient=orient)
+    assert load_metric(path).tolist() == load_metric(path, "n").tolist() == values
+    frame["n"].to_json(path, orient=orient, indent=2)
+    assert load_metric(path).tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"eval_loss": 1.5}, "'eval_loss' must be a list"),
+        ({"model": "gpt2", "eval_loss": 1.5}, "no column holds numbers"),
+        ({"loss": {"mean": 1.5, "std": 0.5}}, "'loss' must be a list"),
+        ({"range": [0, 9], "loss": [[1], [2], [3]]}, "'range' is shorter than 'loss'"),
+        ({"loss": [1, None]}, "row 2, field 'loss': every sample needs a number; found null"),
+        ({"loss": {"0": 1, "1": 2, "10": 3, "2": 4}}, "the key '2' follows '10'"),
+        ({"1": 0.5, "0": 1.5}, "the key '0' follows '1'"),
+        ({"0": {"0": 1, "1": 2}, "1": {"0": 3, "1": 4}}, "both numbered"),
+        ({"loss": []}, "no values"),
+        ({}, "no column holds numbers"),
+    ],
+)
+def test_objects_that_are_no_metric(write, content, cause):
+    assert cause in refusal(write("a.json", json.dumps(content)))
+
+
 def test_a_null_row_at_the_start_of_one_of_arrows_blocks(write):
     row = '{"n": 1}'.ljust(1023) + "\n"
     assert "row 1025 must be an object" in refusal(write("a.jsonl", row * 1024 + "null\n" + row))
