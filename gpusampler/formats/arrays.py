@@ -187,10 +187,3 @@ def _from_list(items: Sequence[Any]) -> NDArray[Any] | torch.Tensor:
             f"row {error.index}: no 64-bit type holds both this integer, exactly, and the other values"
         ) from None
     return array.astype(np.int64) if array.dtype == bool else array
-
-
-def read_header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
-    """Return the shape, dtype and offset of an array that NumPy saved in version 1 of its format."""
-    np.lib.format.read_magic(file)
-    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-    return shape, dtype, file.tell()

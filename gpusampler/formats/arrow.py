@@ -68,7 +68,9 @@ def read_shards(shards: list[Path], column: str | None) -> Column:
             if plain(part.name) != plain(parts[shards[0]].name):
                 raise BadFile(f"its numbers are in {show(part.name)}, unlike those of the shards before it")
     parts = {shard: part for shard, part in parts.items() if len(part.values)}
-    joined = Column(np.concatenate([part.values for part in parts.values()] or [[]]), warnings=warnings)
+    joined = Column(
+        np.concatenate([part.values for part in parts.values()] or [np.empty(0)]), warnings=warnings
+    )
     indexes: dict[str, list[NDArray[Any]]] = {}
     start = 0
     for shard, part in parts.items():

@@ -104,9 +104,11 @@ def _read_rows(rows: Iterator[tuple[int, Any]], column: str | None, lines: bytes
     name, ids = names[chosen], [names[i] for i in index_positions(names, chosen)]
     if lines and (found := _read_with_arrow(lines, name, ids, fields)):
         return found
-    kept = [(number, _field(number, row, name), *map(dict(row).get, ids)) for number, row in rows]
+    kept = [
+        (number, _field(number, row, name), [dict(row).get(each) for each in ids]) for number, row in rows
+    ]
     values = _numbers((row[:2] for row in kept), f", field {show(name)}")
-    return Column(values, {each: _index([row[i] for row in kept]) for i, each in enumerate(ids, 2)})
+    return Column(values, {each: _index([row[2][i] for row in kept]) for i, each in enumerate(ids)})
 
 
 def _numeric(samples: list[list[Any]]) -> list[bool]:
