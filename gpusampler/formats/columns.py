@@ -69,7 +69,8 @@ def choose(
     elif is_id(names, only):
         cause = f"only {show(names[only])} holds numbers, and it looks like a row id, not a metric;"
     elif sizes and sizes[only] < max(sizes):
-        cause = f"{show(names[only])} is shorter than {show(names[sizes.index(max(sizes))])} and may be a summary;"
+        longest = names[sizes.index(max(sizes))]
+        cause = f"{show(names[only])} is shorter than {show(longest)} and may be a summary;"
     else:
         return only
     raise BadFile(f"{cause} pass column= with one of {listing(names)}", needs_column=True)
