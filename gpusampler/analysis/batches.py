@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Generator, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -49,9 +49,7 @@ def field(batch: Any, key: str | None) -> Any:
         return None
     if isinstance(batch, Mapping):
         return batch.get(key)
-    if key in getattr(batch, "_fields", ()) or key in getattr(batch, "__dataclass_fields__", ()):
-        return getattr(batch, key)
-    return None
+    return getattr(batch, key) if key in _field_names(batch) else None
 
 
 def move(batch: Any, device: torch.device) -> Any:
@@ -59,54 +57,49 @@ def move(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, Tensor):
         if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided and not batch.is_nested:
             return batch.contiguous().pin_memory().to(device, non_blocking=True)
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, value in batch.items():
-            moved[key] = move(value, device)
-        return moved
-    if callable(getattr(batch, "to", None)):
-        return batch.to(device)
-    if isinstance(batch, list | tuple):
-        if set(map(type, batch)) <= _PLAIN:
-            return batch
-        items = [move(item, device) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        for item in dataclasses.fields(batch):
-            object.__setattr__(record, item.name, move(getattr(batch, item.name), device))
-        return record
-    return batch
+    elif isinstance(batch, Mapping) or not callable(getattr(batch, "to", None)):
+        return _map_members(batch, lambda member: move(member, device))
+    return batch.to(device)
 
 
 def lend(batch: Any, shared: list[Tensor]) -> Any:
     """Return `batch` with containers and arrays of its own. Its tensors are the same, and join `shared`."""
-    if isinstance(batch, Tensor):
-        if batch.is_inference():  # It keeps no count of writes.
-            return batch.clone()
-        shared.append(batch)
-    elif isinstance(batch, np.ndarray):
+    if isinstance(batch, np.ndarray):
         return batch.copy()
-    elif isinstance(batch, MutableMapping):
-        own = copy.copy(batch)
-        for key, value in batch.items():
-            own[key] = lend(value, shared)
-        return own
-    elif type(batch) in (list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
-        items = batch if set(map(type, batch)) <= _PLAIN else [lend(item, shared) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        for item in dataclasses.fields(batch):
-            object.__setattr__(record, item.name, lend(getattr(batch, item.name, None), shared))
-        return record
-    else:  # There is no safe way to copy an unknown object, but its tensors can be watched.
-        members = batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})
-        shared += [
-            value for value in members.values() if isinstance(value, Tensor) and not value.is_inference()
-        ]
+    if isinstance(batch, Tensor) and batch.is_inference():  # It keeps no count of writes.
+        return batch.clone()
+    if type(batch) in (list, tuple) or isinstance(batch, MutableMapping) or _field_names(batch):
+        return _map_members(batch, lambda member: lend(member, shared))
+    # There is no safe way to copy an unknown object, but its tensors can be watched.
+    members = batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})
+    shared += [
+        each for each in (batch, *members.values()) if isinstance(each, Tensor) and not each.is_inference()
+    ]
     return batch
+
+
+def _field_names(batch: Any) -> Collection[str]:
+    """Return the fields of a named tuple or a dataclass. Anything else has none."""
+    if dataclasses.is_dataclass(type(batch)):
+        return [item.name for item in dataclasses.fields(batch)]
+    return getattr(batch, "_fields", ()) if isinstance(batch, tuple) else ()
+
+
+def _map_members(batch: Any, function: Callable[[Any], Any]) -> Any:
+    """Return a copy of a container with `function` applied to each member. Anything else stays as it is."""
+    if isinstance(batch, Mapping):
+        mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in batch.items():
+            mapping[key] = function(value)
+        return mapping
+    if isinstance(batch, list | tuple):
+        if set(map(type, batch)) <= _PLAIN:
+            return copy.copy(batch)
+        return getattr(batch, "_make", type(batch))([function(item) for item in batch])
+    record = copy.copy(batch) if _field_names(batch) else batch
+    for name in _field_names(batch):
+        object.__setattr__(record, name, function(getattr(batch, name, None)))
+    return record
 
 
 def _can_slice(dataset: Any) -> bool:

@@ -1,13 +1,15 @@
 """Checksums of what decides an analysis: the data in memory, the functions' code and their models' weights.
 
 Each has a label that says what it covers. Counters, caches and other state that changes while nothing that
-matters does are left to the spot checks.
+matters does are left to the batches that `verification` computes again.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
+import inspect
 import json
 import os
 import re
@@ -22,9 +24,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from gpusampler.analysis import settings
-from gpusampler.analysis.job import Job
-
 # Anything larger is read in evenly spaced blocks that add up to this much.
 _ARRAY_BYTES = 1 << 28
 _PARAMETER_BYTES = 1 << 20
@@ -34,16 +33,11 @@ _BLOCKS = 256
 _DEPTH = 4
 _WIDTH = 256
 # Starts the digest of what may rightly differ from host to host: fingerprints, and lists of paths.
-LOCAL = "local:"
+_LOCAL = "local:"
 _DATA, _MODEL = "the data in ", "the model of "
-
-
-def of_job(job: Job) -> dict[str, str]:
-    """Return the digests of a job's dataset and of all its metrics."""
-    digests = of_dataset(job.dataset)
-    for name, fn in job.functions.items():
-        digests |= of_metric(name, fn)
-    return digests
+# Where the work runs differs from rank to rank, and changes no result.
+_DEVICE_OR_RANK = re.compile(r"(.*_)?(device|gpu)(_id|_index)?|((local|global|node)_)?rank|world_size")
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 
 
 def of_dataset(dataset: Any) -> dict[str, str]:
@@ -51,9 +45,9 @@ def of_dataset(dataset: Any) -> dict[str, str]:
     return dict(_data(_DATA + type(dataset).__name__, dataset, len(dataset), _DEPTH))
 
 
-def of_metric(name: str, fn: Any) -> dict[str, str]:
-    """Return digests of a metric's code and settings, and of the weights of each model that it refers to."""
-    return dict(_metric(name, "", fn, _DEPTH, {}))
+def of_metrics(functions: Mapping[str, Any]) -> dict[str, str]:
+    """Return digests of each metric's code and settings, and of the weights of the models that it uses."""
+    return dict(found for name, fn in functions.items() for found in _metric(name, "", fn, _DEPTH, {}))
 
 
 def of_array(array: Any, budget: int = sys.maxsize) -> str:
@@ -69,6 +63,11 @@ def of_array(array: Any, budget: int = sys.maxsize) -> str:
     return f"{checksum:08x}"
 
 
+def portable(found: Mapping[str, str]) -> dict[str, str]:
+    """Return the digests that must be the same on every host."""
+    return {label: digest for label, digest in found.items() if not digest.startswith(_LOCAL)}
+
+
 def first_difference(old: Mapping[str, str], new: Mapping[str, str]) -> str | None:
     """Return the label of a digest that has changed, or of data or a model that replaced another.
 
@@ -80,12 +79,8 @@ def first_difference(old: Mapping[str, str], new: Mapping[str, str]) -> str | No
             return label
     gone = [place for place in before if place not in after]
     came = [label for label in new if _place(label) not in before and new[label] not in before.values()]
-    for kind in (_DATA, _MODEL):
-        if any(place.startswith(kind) for place in gone):
-            for label in came:
-                if label.startswith(kind):
-                    return label
-    return None
+    replaced = tuple(kind for kind in (_DATA, _MODEL) if any(place.startswith(kind) for place in gone))
+    return next((label for label in came if label.startswith(replaced)), None)
 
 
 def _place(label: str) -> str:
@@ -119,13 +114,13 @@ def _data(label: str, value: Any, samples: int, depth: int) -> Iterator[tuple[st
     if is_plain_array(value):
         if value.ndim and len(value) >= samples:
             paths = isinstance(value, np.ndarray) and value.dtype.kind in "SU" and value.size
-            local = LOCAL if paths and _has_path(str(value.flat[0])) else ""
+            local = _LOCAL if paths and _has_path(str(value.flat[0])) else ""
             yield label, local + of_array(value, _ARRAY_BYTES)
     elif (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
         if len(value) >= samples:
             yield from _table(label, value.to_frame() if value.ndim == 1 else value)
     elif isinstance(fingerprint := getattr(value, "__dict__", {}).get("_fingerprint"), str):
-        yield label, LOCAL + fingerprint
+        yield label, _LOCAL + fingerprint
     elif (
         isinstance(value, list | tuple | np.ndarray) and len(value) == samples and (found := _of_list(value))
     ):
@@ -184,7 +179,7 @@ def _of_list(items: Any) -> str | None:
             checksum = zlib.crc32(json.dumps(list(items[block]), default=encode).encode(), checksum)
     except (TypeError, ValueError, RecursionError):
         return None
-    return f"{LOCAL if _has_path(items[0]) else ''}{checksum:08x}"
+    return f"{_LOCAL if _has_path(items[0]) else ''}{checksum:08x}"
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:
@@ -213,7 +208,7 @@ def _metric(name: str, path: str, value: Any, depth: int, seen: dict[int, int]) 
         yield f"the code of metric {name!r} ({sys.implementation.cache_tag})", _of_code(code)
     if not path or isinstance(value, functools.partial):
         where = f" ({path.lstrip('.')})" if path else ""
-        text = settings.describe(value).encode(errors="surrogatepass")
+        text = _settings(value).encode(errors="surrogatepass")
         yield f"an argument or default of metric {name!r}{where}", f"{zlib.crc32(text):08x}"
     if depth and not isinstance(value, torch.nn.Module):
         for suffix, member in _references(value):
@@ -271,3 +266,38 @@ def _references(value: Any) -> list[tuple[str, Any]]:
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             found.append((f".{name}", cell.cell_contents))
     return found + _members(value.__defaults__ or ()) + _members(value.__kwdefaults__ or {})
+
+
+def _settings(fn: Any) -> str:
+    """Return text that changes with `fn`'s defaults and a partial's arguments, but not with their names."""
+    args: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = {}
+    while isinstance(fn, functools.partial):
+        args, keywords, fn = fn.args + args, fn.keywords | keywords, fn.func
+    try:
+        bound = inspect.signature(fn).bind_partial(*args, **keywords)
+        bound.apply_defaults()
+        parameters = bound.signature.parameters.values()
+        rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), "")
+        named = dict(bound.arguments)
+        args, keywords = (), named.pop(rest, {})
+    except (TypeError, ValueError):  # Many built-in functions have no signature.
+        named = {}
+    values = [_plain(value) for name, value in named.items() if not _DEVICE_OR_RANK.fullmatch(name)]
+    extra = {name: _plain(keywords[name]) for name in sorted(keywords) if not _DEVICE_OR_RANK.fullmatch(name)}
+    return repr((values, _plain(args), extra)) if values or args or extra else ""
+
+
+def _plain(value: Any) -> str:
+    """Describe a value that cannot change. A list or any other object may be state, such as a log."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, tuple):
+        return repr([_plain(item) for item in value])
+    if isinstance(value, frozenset):
+        return repr(sorted(map(_plain, value)))
+    if isinstance(value, enum.Enum):
+        return repr(value.name)
+    if isinstance(value, str) and _DEVICE.fullmatch(value):
+        return "?"
+    return repr(value) if value is None or isinstance(value, int | float | str | bytes) else "?"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
 from gpusampler import checks
+from gpusampler.analysis import digests
 from gpusampler.analysis.totals import Total
 from gpusampler.arrays import as_vector
 
@@ -22,42 +24,44 @@ class _DefaultKey(str):
 DEFAULT_INDEX_KEY: str = _DefaultKey("index")
 
 
+@dataclass(eq=False, repr=False)
 class Job:
-    """A dataset, the metrics to compute on it, and how to batch it."""
+    """A dataset, the metrics to compute on it, and how to go about it. See `analyze` for the fields."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        metrics: Mapping[str, Callable[[Any], Any] | Total],
-        *,
-        batch_size: int,
-        num_workers: int = 0,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
-        sample_indices: Any = None,
-        index_key: str | None = DEFAULT_INDEX_KEY,
-        device: torch.device | str | int | None = None,
-    ) -> None:
-        self.dataset = dataset
-        self.samples = _length(dataset)
-        _check_metrics(metrics)
-        self.functions = {name: fn.fn if isinstance(fn, Total) else fn for name, fn in metrics.items()}
+    dataset: Any
+    metrics: Mapping[str, Callable[[Any], Any] | Total]
+    batch_size: int
+    num_workers: int = 0
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    sample_indices: Any = None
+    index_key: str | None = DEFAULT_INDEX_KEY
+    device: Any = None
+    progress: bool = False
+    verify: bool = True
+
+    def __post_init__(self) -> None:
+        self.samples = _length(self.dataset)
+        _check_metrics(self.metrics)
+        self.functions = {name: fn.fn if isinstance(fn, Total) else fn for name, fn in self.metrics.items()}
         self.kinds = {
-            name: "total" if isinstance(fn, Total) else "per_sample" for name, fn in metrics.items()
+            name: "total" if isinstance(fn, Total) else "per_sample" for name, fn in self.metrics.items()
         }
-        self.batch_size = checks.integer("batch_size", batch_size, 1)
-        self.num_workers = checks.integer("num_workers", num_workers, 0)
-        if collate_fn is not None and not callable(collate_fn):
-            raise TypeError(f"collate_fn must be a function or None; found {type(collate_fn).__name__}")
-        self.collate_fn = collate_fn
-        if index_key is not None and not isinstance(index_key, str):
-            raise TypeError(f"index_key must be a str or None; found {index_key!r:.60}")
-        # Totals belong to no sample, so a job that has nothing else needs no ids.
-        self.needs_ids = "per_sample" in self.kinds.values()
-        self.index_key = index_key if self.needs_ids else None
-        self.chose_index_key = not isinstance(index_key, _DefaultKey)
-        given = sample_indices is not None and self.needs_ids
-        self.sample_indices = _sample_indices(sample_indices, self.samples) if given else None
-        self.device = None if device is None else _device(device)
+        self.batch_size = checks.integer("batch_size", self.batch_size, 1)
+        self.num_workers = checks.integer("num_workers", self.num_workers, 0)
+        self.progress = checks.flag("progress", self.progress)
+        self.verify = checks.flag("verify", self.verify)
+        self.device = None if self.device is None else _device(self.device)
+        if self.collate_fn is not None and not callable(self.collate_fn):
+            raise TypeError(f"collate_fn must be a function or None; found {type(self.collate_fn).__name__}")
+        if self.index_key is not None and not isinstance(self.index_key, str):
+            raise TypeError(f"index_key must be a str or None; found {self.index_key!r:.60}")
+        self.chose_index_key = not isinstance(self.index_key, _DefaultKey)
+        self.sample_indices_digest = None
+        if "per_sample" not in self.kinds.values():  # Totals belong to no sample, so they need no ids.
+            self.index_key = self.sample_indices = None
+        elif self.sample_indices is not None:
+            self.sample_indices = _sample_indices(self.sample_indices, self.samples)
+            self.sample_indices_digest = digests.of_array(self.sample_indices)
 
     def warn_if_resized(self) -> None:
         """Warn if the dataset's length is no longer what it was when the job began."""

@@ -32,11 +32,13 @@ def map_span(
     job: Job, span: range, loaded: Iterator[Any], advance: Callable[[int], object] = lambda rows: None
 ) -> tuple[Shard, Shard]:
     """Take the batches of `span` from `loaded`. Return its shard, and its first batch's as a check."""
-    collector = Collector(job)
+    collector, first = Collector(job), None
     for part in batches.cut(span, job.batch_size):
         collector.add(next_batch(job, loaded, part), part)
+        first = first or collector.shard()
         advance(len(part))
-    return collector.shard(), collector.first_batch()
+    assert first is not None
+    return collector.shard(), first
 
 
 def map_batch(job: Job, span: range) -> Shard:
@@ -56,7 +58,9 @@ def next_batch(job: Job, loaded: Iterator[Any], span: range) -> Any:
     except Exception as error:
         ragged = job.collate_fn is None and "equal size" in str(error)
         advice = ". Samples of different lengths need a collate_fn that pads them" if ragged else ""
-        raise RuntimeError(f"could not load {describe(span)}: {_cause(error)}{advice}") from error
+        raise RuntimeError(
+            f"could not load {describe(span)}: {type(error).__name__}: {error}{advice}"
+        ) from error
 
 
 class Collector:
@@ -69,7 +73,6 @@ class Collector:
         # For each batch: a per-sample metric's values, or whether a total's were out of range.
         self._parts: dict[str, list[Tensor]] = {name: [] for name in job.functions}
         self._sums: dict[str, Tensor] = {}
-        self._first_sums: dict[str, Tensor] = {}
 
     def add(self, batch: Any, span: range) -> None:
         """Run every metric on one batch."""
@@ -83,17 +86,15 @@ class Collector:
         with torch.no_grad():
             if job.device is not None:
                 batch = batches.move(batch, job.device)
-            for left, (name, fn) in zip(range(len(job.functions))[::-1], job.functions.items(), strict=True):
-                shared: list[Tensor] = []  # With the metrics that are left.
-                own = batches.lend(batch, shared) if left else batch
-                before = self._marks(shared)
+            for count, (name, fn) in enumerate(job.functions.items(), 1):
+                shared: list[Tensor] = []  # With the metrics after this one.
+                own = batch if count == len(job.functions) else batches.lend(batch, shared)
+                before = self._write_marks(shared)
                 try:
                     result = fn(own)
                 except Exception as error:
-                    raise RuntimeError(
-                        f"metric {name!r} failed on {describe(span)}: {_cause(error)}"
-                    ) from error
-                if self._marks(shared) != before:
+                    raise _failure(name, span, error) from error
+                if self._write_marks(shared) != before:
                     raise ValueError(
                         f"metric {name!r} must not write to the batch's tensors, which the metrics after it "
                         f"read too; it did for {describe(span)}. Write to a clone(), or make it the last"
@@ -105,29 +106,18 @@ class Collector:
                 else:
                     self._parts[name].append(_column(f"metric {name!r}", value, span))
 
-    def shard(self) -> Shard:
-        """Return the results so far, checked. This waits for the device."""
-        return self._to_shard(len(self._spans), self._sums)
-
-    def first_batch(self) -> Shard:
-        """Return the results of the first batch alone."""
-        return self._to_shard(1, self._first_sums)
-
-    def _marks(self, tensors: list[Tensor]) -> list[int | str]:
+    def _write_marks(self, tensors: list[Tensor]) -> list[int | str]:
         """Return what a write to the tensors changes."""
         marks: list[int | str] = [tensor._version for tensor in tensors]
-        if (
-            len(self._spans) == 1
-        ):  # Torch counts no write through `.numpy()` or `.data`, so look once a shard.
+        # Torch counts no write through `.numpy()` or `.data`, so look at the values once a shard.
+        if len(self._spans) == 1:
             readable = [tensor for tensor in tensors if tensor.is_cpu and digests.is_plain_array(tensor)]
             marks += [digests.of_array(tensor, _WATCHED_BYTES) for tensor in readable]
         return marks
 
     def _id_column(self, ids: Any, span: range) -> Tensor:
         what = f"the batch's {self._job.index_key!r} field"
-        if (
-            isinstance(ids, list) and len(ids) == 1
-        ):  # Samples with `[i]` are collated to a list of one column.
+        if isinstance(ids, list) and len(ids) == 1:  # Samples with `[i]` are collated to a list of one.
             ids = ids[0]
         try:
             column = _column(what, _as_tensor(what, ids, span), span)
@@ -145,23 +135,20 @@ class Collector:
             self._parts[name].append((running < 0).any().reshape(1))
         else:
             self._parts[name].append(torch.zeros(1, dtype=torch.bool, device=value.device))
-        if name not in self._sums:
-            self._sums[name] = self._first_sums[name] = running
-            return
-        try:
-            self._sums[name] = totals.add(name, self._sums[name], running)
-        except ValueError as error:
-            raise ValueError(f"{error} for {describe(span)}") from None
+        if name in self._sums:
+            running = totals.add(name, self._sums[name], running, describe(span))
+        self._sums[name] = running
 
-    def _to_shard(self, count: int, sums: dict[str, Tensor]) -> Shard:
-        spans = self._spans[:count]
+    def shard(self) -> Shard:
+        """Return the results so far, checked. This waits for the device."""
+        spans, sums = self._spans, self._sums
         span = range(spans[0].start, spans[-1].stop)
         values = {}
         for name, parts in self._parts.items():
             try:
-                array = _to_host(parts[:count])
+                array = _to_host(parts)
             except RuntimeError as error:  # A device reports a kernel's failure only now.
-                raise RuntimeError(f"metric {name!r} failed on {describe(span)}: {_cause(error)}") from error
+                raise _failure(name, span, error) from error
             if name not in sums:
                 values[name] = _checked_values(name, array, spans)
             elif array.any():
@@ -169,7 +156,7 @@ class Collector:
                     f"metric {name!r} is a Total, so it must be finite, and below 2^63 if an integer; "
                     f"found NaN or a larger value for {describe(spans[array.argmax()])}"
                 )
-        ids = _to_host(self._ids[:count]) if self._ids else None
+        ids = _to_host(self._ids) if self._ids else None
         return Shard(span, ids, values, {name: running.cpu().numpy() for name, running in sums.items()})
 
 
@@ -243,5 +230,5 @@ def _checked_values(name: str, values: NDArray[Any], spans: list[range]) -> NDAr
     return values
 
 
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+def _failure(name: str, span: range, error: Exception) -> RuntimeError:
+    return RuntimeError(f"metric {name!r} failed on {describe(span)}: {type(error).__name__}: {error}")

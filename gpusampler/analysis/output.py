@@ -13,7 +13,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpusampler.analysis import digests, spot_checks
+from gpusampler.analysis import digests, verification
 from gpusampler.analysis.job import Job
 from gpusampler.analysis.shards import Shard, read_shards, write_shards
 from gpusampler.formats import folder
@@ -53,7 +53,7 @@ class Output:
                 (self._shards / f"writer-{token}").mkdir()
                 self.is_writer = True
 
-    def inspect(self, token: str, verify: bool) -> int:
+    def inspect(self, token: str) -> int:
         """Return how many samples' results can be reused. If they are of something else, refuse them."""
         if not self.complete and not self.is_writer:
             return 0
@@ -62,18 +62,14 @@ class Output:
         job, found = self._job, self._found
         if found is not None:
             self._read_work(found)
+        is_needed = job.verify or self.is_writer
+        current = digests.of_dataset(job.dataset) | digests.of_metrics(job.functions) if is_needed else {}
+        run = found.run if found is not None and self.done else secrets.token_hex(8)
         self._manifest = folder.Manifest(
-            run=found.run if found is not None and self.done else secrets.token_hex(8),
-            samples=job.samples,
-            kinds=job.kinds,
-            index_key=job.index_key,
-            sample_indices=None if job.sample_indices is None else digests.of_array(job.sample_indices),
-            digests=digests.of_job(job) if verify or self.is_writer else {},
+            run, job.samples, job.kinds, job.index_key, job.sample_indices_digest, current
         )
         if found is not None and self.done:
-            self._compare_arguments(found)
-            if verify:
-                self._compare_contents(found)
+            self._refuse_if_stale(found)
         return self.done
 
     def begin(self) -> None:
@@ -151,46 +147,26 @@ class Output:
     @staticmethod
     def _read(path: Path, found: folder.Manifest) -> list[Shard]:
         """Return a file's shards, or none if it is absent, damaged or another run's."""
-        shards, note = read_shards(path) or ([], {})
-        for shard in shards:
-            kinds = dict.fromkeys(shard.values, "per_sample") | dict.fromkeys(shard.totals, "total")
-            if note.get("run") != found.run or kinds != found.kinds or shard.span.stop > found.samples:
-                return []
-        return shards
+        shards, note = read_shards(path)
+        fit = all(shard.kinds == found.kinds and shard.span.stop <= found.samples for shard in shards)
+        return shards if fit and note.get("run") == found.run else []
 
-    def _compare_arguments(self, found: folder.Manifest) -> None:
-        wanted = self._manifest
-        if found.samples != wanted.samples:
-            raise self._refusal(f"it is of {found.samples} samples, and this dataset has {wanted.samples}")
-        if found.kinds != wanted.kinds:
-            old, new = folder.describe_metrics(found.kinds), folder.describe_metrics(wanted.kinds)
-            raise self._refusal(f"its metrics are {old}, and this call's are {new}")
-        # Shards are in order of position, so until the end it costs nothing to take the ids from elsewhere.
-        if found.index_key != wanted.index_key and (found.complete or wanted.index_key is not None):
-            raise self._refusal(
-                f"its index_key is {found.index_key!r}, and this call's is {wanted.index_key!r}"
+    def _refuse_if_stale(self, found: folder.Manifest) -> None:
+        job, way_out = self._job, ""
+        reason = verification.compare_arguments(job, found)
+        if not reason and job.verify:
+            checks = self.checks or verification.choose_checks([c for _, c in self.saved], self.done)
+            unchecked = f"{folder.CHECKS} is missing or damaged, so it cannot be checked"
+            old, new = found.digests, self._manifest.digests
+            objection = verification.compare_contents(job, old, new, checks, unchecked)
+            reason = objection.reason if objection else None
+            way_out = ", or pass verify=False if its results still hold"
+        if reason:
+            state = "a finished" if self.complete else "an unfinished"
+            raise ValueError(
+                f"{self.path} holds {state} analysis that does not match this call: {reason}. "
+                f"Choose another out, or delete the folder{way_out}"
             )
-        if found.complete and found.sample_indices != wanted.sample_indices:
-            raise self._refusal("it was made with other sample_indices")
-
-    def _compare_contents(self, found: folder.Manifest) -> None:
-        trust = ", or pass verify=False if its results still hold"
-        if label := digests.first_difference(found.digests, self._manifest.digests):
-            raise self._refusal(f"{label} has changed", trust)
-        checks = self.checks if found.complete else spot_checks.choose([c for _, c in self.saved], self.done)
-        if not checks:
-            raise self._refusal(f"{folder.CHECKS} is missing or damaged, so it cannot be checked", trust)
-        if finding := spot_checks.find_change(self._job, checks):
-            change, is_random = finding
-            cause = "; that changes on every call (dropout, random masks?), so nothing can be checked"
-            raise self._refusal(change + (cause if is_random else ""), trust)
-
-    def _refusal(self, cause: str, way_out: str = "") -> ValueError:
-        state = "a finished" if self.complete else "an unfinished"
-        return ValueError(
-            f"{self.path} holds {state} analysis that does not match this call: {cause}. "
-            f"Choose another out, or delete the folder{way_out}"
-        )
 
     def _check_still_ours(self) -> None:
         current = folder.read_manifest(self.path)

@@ -56,10 +56,10 @@ class RankGroup:
                 raise outcome
         return outcomes
 
-    def run(self, step: Callable[..., T], *args: Any, **options: Any) -> T:
+    def run(self, step: Callable[..., T], *args: Any) -> T:
         """Run `step` on every rank and return this rank's result. If it raises on one, raise on all."""
         results: list[T] = []
-        self.gather(lambda: results.append(step(*args, **options)))
+        self.gather(lambda: results.append(step(*args)))
         return results[0]
 
     def broadcast(self, source: int, step: Callable[[], T]) -> T:

@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from gpusampler import checks
-from gpusampler.analysis import agreement, batches, spot_checks
+from gpusampler.analysis import batches, verification
 from gpusampler.analysis.job import DEFAULT_INDEX_KEY, Job
 from gpusampler.analysis.mapping import map_span, shard_batches
 from gpusampler.analysis.output import Output
@@ -70,78 +69,55 @@ def analyze(
     Returns:
         On every rank, each metric's values in order of sample id, or its total, as CPU tensors.
     """
-
-    def prepare() -> Job:
-        checks.flag("progress", progress)
-        checks.flag("verify", verify)
-        return Job(
-            dataset,
-            metrics,
-            batch_size=batch_size,
-            num_workers=num_workers,
-            collate_fn=collate_fn,
-            sample_indices=sample_indices,
-            index_key=index_key,
-            device=device,
-        )
-
     ranks = RankGroup(group, device)
-    job = ranks.run(prepare)
-    results = run(job, ranks, out=out, progress=progress, verify=verify)
+    batching = (batch_size, num_workers, collate_fn)
+    job = ranks.run(Job, dataset, metrics, *batching, sample_indices, index_key, device, progress, verify)
+    results = run(job, ranks, out)
     return {name: torch.from_numpy(results[name]) for name in job.kinds}
 
 
 def run(
-    job: Job,
-    ranks: RankGroup,
-    *,
-    out: Any = None,
-    progress: bool = True,
-    verify: bool = True,
-    check_shard: Callable[[Shard], None] = lambda shard: None,
+    job: Job, ranks: RankGroup, out: Any = None, check_shard: Callable[[Shard], None] = lambda shard: None
 ) -> dict[str, NDArray[Any]]:
     """Carry out a job. `check_shard` sees each round's results, and may end the run by raising."""
-    agreement.check_arguments(job, ranks, out is not None, verify)
-    if verify and ranks.size > 1:
-        agreement.check_data(job, ranks)
-    reducer = Reducer(job)
-    spot: list[Shard] = []
-    output, done = None, 0
+    verification.compare_ranks(job, ranks, out is not None)
+    output = None if out is None else ranks.run(Output, out, job)
+    reducer, done = Reducer(job), 0
+    checks: list[Shard] = []
 
     def take(shard: Shard, check: Shard) -> None:
         check_shard(shard)
         reducer.add(shard)
         if output is not None:
-            spot.append(check)
+            checks.append(check)
             output.save(shard, check)
 
-    if out is not None:
-        output = opened = ranks.run(Output, out, job)
+    if output is not None:
         token = ranks.gather(secrets.token_hex, 8)[0]
-        ranks.gather(opened.elect, token)
-        states = ranks.gather(lambda: (opened.inspect(token, verify), opened.complete))
+        ranks.run(output.elect, token)
+        states = ranks.gather(lambda: (output.inspect(token), output.complete))
         source = states.index(max(states))  # Folders on separate disks may have got differently far.
         done, complete = states[source]
         if done and ranks.rank == 0:
-            how = "checksums and spot checks found no change" if verify else "unverified"
+            how = "checksums and spot checks found no change" if job.verify else "unverified"
             _log.warning("Reusing the results for %d of %d samples in %s (%s)", done, job.samples, out, how)
-        ranks.gather(opened.begin)
+        ranks.run(output.begin)
         if complete:
-            results, spot = ranks.broadcast(source, lambda: (opened.results(), opened.checks))
-            ranks.gather(warn_of_doubtful_ids, job, *spot)
-            ranks.gather(opened.finish, results, spot)
+            results, checks = ranks.broadcast(source, lambda: (output.results(), output.checks))
+            ranks.run(warn_of_doubtful_ids, job, *checks)
+            ranks.run(output.finish, results, checks)
             return results
-        for shard, check in ranks.broadcast(source, lambda: opened.saved):
-            ranks.gather(take, shard, check)
-        opened.saved.clear()
+        for shard, check in ranks.broadcast(source, lambda: output.saved):
+            ranks.run(take, shard, check)
+        output.saved.clear()
 
-    with contextlib.closing(_map(job, ranks, done, out is not None, progress)) as rounds:
+    with contextlib.closing(_map(job, ranks, done, out is not None)) as rounds:
         for shard, check in rounds:
-            ranks.gather(take, shard, check)
-    ranks.gather(job.warn_if_resized)
+            ranks.run(take, shard, check)
+    ranks.run(job.warn_if_resized)
     results = reducer.results()
     if output is not None:
-        ranks.gather(output.finish, results, spot_checks.choose(spot, job.samples))
+        ranks.run(output.finish, results, verification.choose_checks(checks, job.samples))
     return results
 
 
@@ -156,13 +132,11 @@ def _rounds(job: Job, ranks: int, start: int, saves: bool) -> Iterator[list[rang
         yield [whole[low:high] for low, high in itertools.pairwise(bounds)]
 
 
-def _map(
-    job: Job, ranks: RankGroup, start: int, saves: bool, progress: bool
-) -> Generator[tuple[Shard, Shard], None, None]:
+def _map(job: Job, ranks: RankGroup, start: int, saves: bool) -> Generator[tuple[Shard, Shard], None, None]:
     """Yield the results of each round from position `start`, and of the round's first batch."""
     own = (spans[ranks.rank] for spans in _rounds(job, ranks.size, start, saves))
     parts = itertools.chain.from_iterable(batches.cut(span, job.batch_size) for span in own)
-    hidden = not progress or ranks.rank != 0
+    hidden = not job.progress or ranks.rank != 0
     with (
         contextlib.closing(batches.load(job, parts, seed=start + ranks.rank)) as loaded,
         tqdm(total=job.samples, initial=start, desc="analyze", unit=" samples", disable=hidden) as bar,

@@ -31,6 +31,17 @@ class Shard:
     values: dict[str, NDArray[Any]]  # one for each position
     totals: dict[str, NDArray[Any]]  # running sums
 
+    @property
+    def kinds(self) -> dict[str, str]:
+        """The kind of each metric, as a job and a manifest list them."""
+        return dict.fromkeys(self.values, "per_sample") | dict.fromkeys(self.totals, "total")
+
+    def only(self, name: str) -> Shard:
+        """Return the part that belongs to one metric."""
+        if name in self.totals:
+            return Shard(self.span, None, {}, {name: self.totals[name]})
+        return Shard(self.span, self.ids, {name: self.values[name]}, {})
+
 
 def describe(span: range) -> str:
     """Name a span of positions in a message."""
@@ -50,20 +61,15 @@ def check_same_id_source(first: range, first_has_ids: bool, later: range, later_
 def add_totals(sums: dict[str, NDArray[Any]], shard: Shard) -> None:
     """Add a shard's totals to the running `sums`."""
     for name, running in shard.totals.items():
-        if name not in sums:
-            sums[name] = running
-            continue
-        try:
-            sums[name] = totals.add(name, torch.from_numpy(sums[name]), torch.from_numpy(running)).numpy()
-        except ValueError as error:
-            raise ValueError(f"{error} for {describe(shard.span)}") from None
+        if name in sums:
+            pair = torch.from_numpy(sums[name]), torch.from_numpy(running)
+            running = totals.add(name, *pair, describe(shard.span)).numpy()
+        sums[name] = running
 
 
 def join(shards: Sequence[Shard]) -> Shard:
     """Make one shard of several that follow each other."""
     first = shards[0]
-    if len(shards) == 1:
-        return first
     sums: dict[str, NDArray[Any]] = {}
     for shard in shards:
         check_same_id_source(first.span, first.ids is not None, shard.span, shard.ids is not None)
@@ -92,21 +98,21 @@ def write_shards(path: Path, shards: Sequence[Shard], note: dict[str, Any]) -> N
         np.savez(file, **arrays)
 
 
-def read_shards(path: Path) -> tuple[list[Shard], dict[str, Any]] | None:
-    """Return what `write_shards` wrote, or `None` if the file is absent or damaged."""
+def read_shards(path: Path) -> tuple[list[Shard], dict[str, Any]]:
+    """Return what `write_shards` wrote, or no shards and an empty note if the file is absent or damaged."""
     if not path.is_file():
-        return None
+        return [], {}
     with open(path, "rb") as file:
         try:
             arrays = np.load(file, allow_pickle=False)
             header = json.loads(arrays["header"].tobytes()) if arrays.zip.testzip() is None else {}
             if header["version"] != _VERSION:
-                return None
+                return [], {}
             return [_shard(arrays, i, *entry) for i, entry in enumerate(header["shards"])], header["note"]
         except MemoryError:
             raise
         except Exception:  # Damage shows as any of a dozen errors, from zipfile, NumPy or json.
-            return None
+            return [], {}
 
 
 def _shard(arrays: Any, i: int, start: int, stop: int, values: list[str], sums: list[str]) -> Shard:

@@ -39,12 +39,12 @@ def start(value: Tensor) -> Tensor:
     return torch.stack([value >> 32, value & _LOW])
 
 
-def add(name: str, left: Tensor, right: Tensor) -> Tensor:
-    """Add two running sums of the metric `name`."""
+def add(name: str, left: Tensor, right: Tensor, where: str) -> Tensor:
+    """Add two running sums of the metric `name`. `where` names the samples of the right one."""
     if left.shape != right.shape:
         raise ValueError(
             f"metric {name!r} is a Total, so it must have one shape in every batch; "
-            f"found {list(left.shape[1:])}, then {list(right.shape[1:])}"
+            f"found {list(left.shape[1:])}, then {list(right.shape[1:])} for {where}"
         )
     if left.device != right.device:
         left, right = left.cpu(), right.cpu()

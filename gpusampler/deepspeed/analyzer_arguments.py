@@ -11,7 +11,6 @@ import torch
 
 from gpusampler.analysis import Total
 from gpusampler.analysis.job import Job
-from gpusampler.deepspeed.analyzer_shards import absent
 from gpusampler.formats.folder import check_names
 
 Function = Callable[..., Any]
@@ -19,6 +18,11 @@ Function = Callable[..., Any]
 _PER_SAMPLE = "single_value_per_sample"
 _TOTAL = "accumulate_value_over_samples"
 _HOOKS = ("custom_map_init", "custom_map_update", "custom_map_finalize", "custom_reduce")
+
+
+def absent(batch: Any) -> Any:
+    """Stands for a metric function that was not given, which a job that only reduces does not need."""
+    raise ValueError("metric_functions has no function for it")
 
 
 def make_job(analyzer: Any, only: str | None = None, **changes: Any) -> Job:
@@ -41,7 +45,7 @@ def make_job(analyzer: Any, only: str | None = None, **changes: Any) -> Job:
         if only in (None, name):
             fn = absent if fn is None else fn
             metrics[name] = Total(fn) if kind == _TOTAL else fn
-    keys = ("batch_size", "collate_fn", "sample_indices", "index_key")
+    keys = ("batch_size", "collate_fn", "sample_indices", "index_key", "verify")
     return Job(analyzer.dataset, metrics, **({key: getattr(analyzer, key) for key in keys} | changes))
 
 

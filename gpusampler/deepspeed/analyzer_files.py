@@ -23,11 +23,10 @@ _DRAFT, _READY = ".new", ".ready"  # A metric's new files, while they are writte
 
 def check_whole(shard: Shard) -> None:
     """Refuse floats that the files cannot hold."""
-    sums = {name: pair[0] + pair[1] for name, pair in shard.totals.items() if pair.dtype.kind == "f"}
     for name, values in shard.values.items():
         check_whole_values(name, values, lambda row: describe(shard.span[row : row + 1]))
-    for name, values in sums.items():
-        check_whole_values(name, values, lambda _: describe(shard.span))
+    for name, running in shard.totals.items():
+        check_whole_values(name, running[0] + running[1], lambda _: describe(shard.span))
 
 
 def check_whole_values(name: str, values: NDArray[Any], where: Callable[[int], str]) -> None:
@@ -44,7 +43,7 @@ def check_whole_values(name: str, values: NDArray[Any], where: Callable[[int], s
         )
 
 
-def narrowest(values: NDArray[Any]) -> NDArray[Any]:
+def _narrowest(values: NDArray[Any]) -> NDArray[Any]:
     """Return whole numbers in the smallest dtype that holds them: unsigned, unless one is negative."""
     low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
     return values.astype(np.min_scalar_type(high if low >= 0 else min(low, -high - 1)))
@@ -58,30 +57,19 @@ def group_by_value(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], ND
     return order, ordered[starts], starts
 
 
-def write_metric(
-    job: Job, save_path: str | os.PathLike[str], name: str, values: NDArray[Any], ids: NDArray[Any] | None
-) -> None:
-    if job.kinds[name] == "total":
-        _write_total(Path(save_path), name, values)
-    else:
-        _write_per_sample(Path(save_path), name, values, ids)
+def write_metric(job: Job, folder: Path, values: NDArray[Any], ids: NDArray[Any] | None = None) -> None:
+    """Write the files of the metric that `folder` is named for. Ties are listed in the order of `ids`."""
+    _replace(folder, _pairs(job.kinds[folder.name], _narrowest(values.ravel()), ids))
 
 
-def _write_total(save_path: Path, name: str, total: NDArray[Any]) -> None:
-    """Write the file of an `accumulate_value_over_samples` metric."""
-    _replace(save_path / name, iter([("metric_value", (narrowest(total.ravel()), np.array([total.size])))]))
-
-
-def _write_per_sample(save_path: Path, name: str, values: NDArray[Any], ids: NDArray[Any] | None) -> None:
-    """Write the files of a `single_value_per_sample` metric, listing ties in the order of `ids`."""
-    _replace(save_path / name, _per_sample_rows(narrowest(values), ids))
-
-
-def _per_sample_rows(values: NDArray[Any], ids: NDArray[Any] | None) -> Iterator[tuple[str, Rows]]:
+def _pairs(kind: str, values: NDArray[Any], ids: NDArray[Any] | None) -> Iterator[tuple[str, Rows]]:
     samples = len(values)
+    if kind == "total":
+        yield "metric_value", (values, np.array([samples]))
+        return
     yield "sample_to_metric", (values, np.ones(samples, np.int32))
     order, distinct, starts = group_by_value(values if ids is None else values[ids])
-    ranked = narrowest(order if ids is None else ids[order])
+    ranked = _narrowest(order if ids is None else ids[order])
     yield "index_to_metric", (distinct, np.ones(len(distinct), np.int32))
     yield "index_to_sample", (ranked, np.diff(starts, append=samples))
     merged = starts[:: max(1, len(distinct) // 100)]

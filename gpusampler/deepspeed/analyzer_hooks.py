@@ -59,10 +59,10 @@ class Builder:
         write_indexed(index_file, declared if fits else values, np.concatenate(self._sizes))
 
 
-def begin(folder: Path, name: str, is_total: bool, dtype: Any) -> dict[str, Any]:
+def begin(folder: Path, name: str, kind: str, dtype: Any) -> dict[str, Any]:
     """Return one metric's entry of `metric_results`."""
     folder.mkdir(parents=True, exist_ok=True)
-    if is_total:
+    if kind == "total":
         return {"metric_value": None, "metric_value_fname": str(folder / f"{name}_metric_value")}
     return {
         "sample_to_metric_fname": str(folder / f"{name}_sample_to_metric"),
@@ -112,9 +112,9 @@ def clear(folder: Path, name: str) -> None:
             file.unlink(missing_ok=True)
 
 
-def read(folder: Path, name: str, is_total: bool, span: range) -> Shard | None:
+def read(folder: Path, name: str, kind: str, span: range) -> Shard | None:
     """Return what the intermediate files say of the samples in `span`, or `None` if there are none."""
-    if is_total:
+    if kind == "total":
         if not indexed_exists(path := folder / f"{name}_metric_value"):
             return None
         total = torch.from_numpy(IndexedFile(path).values.astype(np.int64))

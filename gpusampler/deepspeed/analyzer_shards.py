@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from gpusampler.analysis import digests, spot_checks
+from gpusampler.analysis import digests
 from gpusampler.analysis.job import Job
 from gpusampler.analysis.shards import Shard, describe, read_shards, write_shards
+from gpusampler.analysis.verification import compare_contents
+from gpusampler.deepspeed.analyzer_arguments import absent
 from gpusampler.formats.atomic import atomic_write
 
 _SHOWN = 10
@@ -47,66 +50,64 @@ def slots(samples: int, workers: int, threads: int) -> list[Slot]:
 class MetricShards:
     """One metric's shards. Each is marked with the `run_map` call that made it, and that call's digests."""
 
-    def __init__(self, save_path: Path, name: str) -> None:
+    def __init__(self, save_path: str | os.PathLike[str], name: str) -> None:
         self.name = name
-        self._root = save_path / name
-        self._reduced = self._root / ".reduced"  # The calls whose shards the last reduce took.
-        self._runs: set[str] = set()
-        self.from_hooks: set[Slot] = set()  # Of the shards last read, those that map hooks made.
+        self.root = Path(save_path, name)
+        self.notes: dict[Slot, dict[str, Any]] = {}  # Of the shards last read.
+        self._reduced = self.root / ".reduced"  # The calls whose shards the last reduce took.
 
     def folder(self, slot: Slot) -> Path:
-        return self._root / str(slot)
+        return self.root / str(slot)
 
     def file(self, slot: Slot) -> Path:
         return self.folder(slot) / "shard.npz"
 
-    def write(
-        self, slot: Slot, shards: list[Shard], run: str, sums: Mapping[str, str], *, hooks: bool = False
-    ) -> None:
+    def write(self, slot: Slot, shards: list[Shard], note: dict[str, Any]) -> None:
         """Keep this metric's part of a slot's shard, and of its check if it has one."""
         self.folder(slot).mkdir(parents=True, exist_ok=True)
-        note = {"run": run, "digests": sums, "hooks": hooks}
-        write_shards(self.file(slot), list(map(self._own_part, shards)), note)
+        write_shards(self.file(slot), [shard.only(self.name) for shard in shards], note)
 
-    def read(self, job: Job, wanted: list[Slot], trusted: Collection[str], verify: bool) -> list[Shard]:
+    def read(self, job: Job, wanted: list[Slot], trusted: Collection[str]) -> list[Shard]:
         """Return the shards of `wanted`, or say which are missing. `job` has this metric alone."""
-        found = {slot: read_shards(self.file(slot)) or ([], {}) for slot in wanted}
-        runs = {slot: str(note.get("run")) for slot, (shards, note) in found.items() if shards}
+        found = {slot: read_shards(self.file(slot)) for slot in wanted}
+        self.notes = {slot: note for slot, (shards, note) in found.items() if shards}
+        runs = {note["run"] for note in self.notes.values()}
         reduced = set(self._reduced.read_text(errors="replace").split() if self._reduced.is_file() else ())
-        is_repeat = reduced.issuperset(runs.values())
-        others = [slot for slot, run in runs.items() if run not in trusted] if verify else []
-        expected = digests_of(job)[self.name] if others else {}
-        faults, doubts, can_trust = {}, {}, False
+        current = digests_of(job)[self.name] if job.verify and runs.difference(trusted) else {}
+        can_repeat = absent not in job.functions.values()
+        unchecked = (
+            "a hook computed it" if can_repeat else "metric_functions has no function to compute it again"
+        )
+        missing, stale, doubts = {}, {}, {}
         for slot, (shards, note) in found.items():
             if not shards:
-                faults[slot] = "damaged" if self.file(slot).exists() else "not written"
-            elif shards[0].span != slot.span or any(self._kind(s) != job.kinds[self.name] for s in shards):
-                faults[slot] = "the one there is of other samples or another metric type"
-            elif verify and runs[slot] in reduced and not is_repeat:
-                faults[slot], can_trust = "the one there is left from before the last reduce", True
-            elif slot in others:
-                change, doubt = _compare(job, expected, note, shards[1:])
-                if change:
-                    faults[slot], can_trust = f"the one there is stale: {change}", True
-                elif doubt:
-                    doubts[slot] = doubt
-        if faults:
-            trust = " To reduce shards that you know to be right, pass verify=False." if can_trust else ""
+                missing[slot] = "damaged" if self.file(slot).exists() else "not written"
+            elif shards[0].span != slot.span or shards[0].kinds != job.kinds:
+                missing[slot] = "the one there is of other samples or another metric type"
+            elif job.verify and note["run"] in reduced and runs - reduced:
+                stale[slot] = "the one there is left from before the last reduce"
+            elif job.verify and note["run"] not in trusted:
+                checks = shards[1:] if can_repeat else []
+                objection = compare_contents(job, note["digests"], current, checks, unchecked)
+                if objection and objection.is_stale:
+                    stale[slot] = f"the one there is stale: {objection.reason}"
+                elif objection:  # Random masks are usual here, and say nothing about the shard.
+                    doubts[slot] = objection.reason
+        if faults := missing | stale:
+            trust = " To reduce shards that you know to be right, pass verify=False." if stale else ""
             raise ValueError(
-                f"metric {self.name!r} is missing {len(faults)} of its {len(wanted)} shards in {self._root}:"
+                f"metric {self.name!r} is missing {len(faults)} of its {len(wanted)} shards in {self.root}:"
                 f"{_listed(faults)}\nCall run_map for them, with the same num_workers and "
                 f"num_threads; specific_threads picks out single threads.{trust}"
             )
         self.warn_unchecked(doubts)
-        self._runs = set(runs.values())
-        self.from_hooks = {slot for slot, (_, note) in found.items() if note.get("hooks")}
         return [shards[0] for shards, _ in found.values()]
 
     def warn_unchecked(self, doubts: Mapping[Slot, str]) -> None:
         """Name the shards, if any, that are reduced although nothing shows that they are this run's."""
         if doubts:
             warnings.warn(
-                f"metric {self.name!r} has shards from other jobs in {self._root} that cannot be checked:"
+                f"metric {self.name!r} has shards from other jobs in {self.root} that cannot be checked:"
                 f"{_listed(doubts)}\nIf one is left from a run with other data or settings, the result is "
                 "wrong. If you know them to be right, pass verify=False.",
                 stacklevel=2,
@@ -114,50 +115,21 @@ class MetricShards:
 
     def mark_reduced(self) -> None:
         """Note the shards last read as used, so that they cannot stand in for a later map that fails."""
-        for draft in list(self._root.glob(f".{self._reduced.name}.*.tmp")):  # Left by a kill.
+        for draft in list(self.root.glob(f".{self._reduced.name}.*.tmp")):  # Left by a kill.
             draft.unlink(missing_ok=True)
         with atomic_write(self._reduced) as file:
-            file.write("\n".join(sorted(self._runs)).encode())
-
-    def _own_part(self, shard: Shard) -> Shard:
-        if self.name in shard.totals:
-            return Shard(shard.span, None, {}, {self.name: shard.totals[self.name]})
-        return Shard(shard.span, shard.ids, {self.name: shard.values[self.name]}, {})
-
-    def _kind(self, shard: Shard) -> str | None:
-        names = (list(shard.values), list(shard.totals))
-        return "per_sample" if names == ([self.name], []) else "total" if names == ([], [self.name]) else None
-
-
-def absent(batch: Any) -> Any:
-    """Stands for a metric function that was not given, which a job that only reduces does not need."""
-    raise ValueError("metric_functions has no function for it")
+            file.write("\n".join(sorted({note["run"] for note in self.notes.values()})).encode())
 
 
 def digests_of(job: Job) -> dict[str, dict[str, str]]:
     """Return, for each metric, the digests of what decides its shards."""
     common = digests.of_dataset(job.dataset)
-    if job.sample_indices is not None:
-        common["sample_indices"] = digests.of_array(job.sample_indices)
+    if job.sample_indices_digest is not None:
+        common["sample_indices"] = job.sample_indices_digest
     return {
-        name: common if fn is absent else common | digests.of_metric(name, fn)
+        name: common if fn is absent else common | digests.of_metrics({name: fn})
         for name, fn in job.functions.items()
     }
-
-
-def _compare(
-    job: Job, expected: dict[str, str], note: dict[str, Any], checks: list[Shard]
-) -> tuple[str | None, str | None]:
-    """Return what has changed since a shard was made, or else why that cannot be told."""
-    if label := digests.first_difference(note.get("digests", {}), expected):
-        return f"{label} has changed", None
-    if absent in job.functions.values():
-        return None, "metric_functions has no function to compute it again"
-    if not checks:
-        return None, "a hook computed it"
-    change, is_random = spot_checks.find_change(job, checks) or (None, False)
-    # Random masks are usual here, and say nothing about the shard.
-    return (None, "the metric gives other values each time") if is_random else (change, None)
 
 
 def _listed(remarks: Mapping[Slot, str]) -> str:

@@ -9,6 +9,7 @@ import select
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,6 +52,19 @@ class Scaled:
         return VALUES[i] * self.scale
 
 
+def test_what_version_0_1_stored_is_read_reduced_and_checked(tmp_path):
+    """The folder has two workers' shards and their reduce, with digests of the example metrics' code."""
+    folder = shutil.copytree(Path(__file__).with_name("analyzer_pinned"), tmp_path / "index")
+    stored, options = all_rows(folder), arguments(folder, num_workers=2, sample_indices=range(19, -1, -1))
+    assert load_metric(folder).tolist() == VALUES[::-1]
+    for index in list(folder.glob("*/*.idx")):
+        index.unlink()
+    DataAnalyzer(VALUES, **options).run_reduce()
+    assert all_rows(folder) == stored
+    with pytest.raises(ValueError, match="the data in list has changed"):
+        DataAnalyzer([*VALUES[:-1], 0], **options).run_reduce()
+
+
 @pytest.mark.parametrize("kind", [PER_SAMPLE, TOTAL])
 def test_a_stale_shard_from_a_map_with_hooks_is_refused(tmp_path, kind):
     def worker(worker_id, scale):
@@ -73,7 +87,7 @@ def test_a_stale_shard_from_a_map_with_hooks_is_refused(tmp_path, kind):
     ("options", "why"),
     [
         ({"cls": Updating}, "a hook computed it"),
-        ({"fn": lambda batch: torch.randint(10**6, batch.shape)}, "other values each time"),
+        ({"fn": lambda batch: torch.randint(10**6, batch.shape)}, "changes on every call"),
         ({"cls": Finalizing, "custom_reduce": lambda *args: None}, "only custom_reduce"),
     ],
 )

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gpusampler.deepspeed import DataAnalyzer, DistributedDataAnalyzer
+from gpusampler.formats.indexed import IndexedFile
 from tests.analysis.examples import default_device, snapshot
 from tests.deepspeed.analyzer_examples import (
     PER_SAMPLE,
@@ -226,7 +227,7 @@ def test_a_random_metric_can_be_reduced_by_another_job(tmp_path):
     generator = torch.Generator().manual_seed(0)
     options = only(tmp_path, lambda b: torch.randint(1000, b.shape, generator=generator))
     DataAnalyzer(VALUES, **options).run_map()
-    with pytest.warns(UserWarning, match=r"cannot be checked:\n  worker0_thread0 .*other values each time"):
+    with pytest.warns(UserWarning, match=r"cannot be checked:\n  worker0_thread0 .*changes on every call"):
         DataAnalyzer(VALUES, **options).run_reduce()
     assert len(rows(tmp_path / "m/m_sample_to_metric")) == len(VALUES)
 
@@ -277,6 +278,16 @@ def on_two_ranks(folder):
 def test_two_ranks(tmp_path):
     assert run_ranks(2, on_two_ranks, tmp_path) == [[True] * 5] * 2
     assert all_rows(tmp_path / "alone") == expected_rows(VALUES)
+
+
+def test_attributes_assigned_later_are_used_and_checked(tmp_path):
+    analyzer = DataAnalyzer(VALUES, **arguments(tmp_path, custom_reduce=lambda *args: None))
+    analyzer.metric_dtypes = [np.int16, np.int16]
+    analyzer.run_map_reduce()
+    assert IndexedFile(tmp_path / "m/worker0_thread0/m_sample_to_metric").values.dtype == np.int16
+    analyzer.worker_id = 1
+    with pytest.raises(ValueError, match="worker_id must be from 0 to 0"):
+        analyzer.run_map()
 
 
 def test_distributed_workers_must_be_ranks(tmp_path):
