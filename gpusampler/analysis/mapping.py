@@ -43,11 +43,10 @@ def map_span(
 
 def map_batch(job: Job, span: range) -> Shard:
     """Return the results of the one batch `span`, loaded in this process."""
+    with torch.device("cpu") if job.num_workers else contextlib.nullcontext():  # As a worker would.
+        batch = next_batch(job, batches.load(job, [span], seed=0, workers=False), span)
     collector = Collector(job)
-    with contextlib.closing(batches.load(job, [span], seed=0, workers=False)) as loaded:
-        with torch.device("cpu") if job.num_workers else contextlib.nullcontext():  # As a worker would.
-            batch = next_batch(job, loaded, span)
-        collector.add(batch, span)
+    collector.add(batch, span)
     return collector.shard()
 
 
@@ -58,9 +57,8 @@ def next_batch(job: Job, loaded: Iterator[Any], span: range) -> Any:
     except Exception as error:
         ragged = job.collate_fn is None and "equal size" in str(error)
         advice = ". Samples of different lengths need a collate_fn that pads them" if ragged else ""
-        raise RuntimeError(
-            f"could not load {describe(span)}: {type(error).__name__}: {error}{advice}"
-        ) from error
+        cause = f"{type(error).__name__}: {error}{advice}"
+        raise RuntimeError(f"could not load {describe(span)}: {cause}") from error
 
 
 class Collector:
@@ -74,6 +72,7 @@ class Collector:
         self._parts: dict[str, list[Tensor]] = {name: [] for name in job.functions}
         self._sums: dict[str, Tensor] = {}
 
+    @torch.no_grad()
     def add(self, batch: Any, span: range) -> None:
         """Run every metric on one batch."""
         job = self._job
@@ -83,28 +82,32 @@ class Collector:
         self._spans.append(span)
         if ids is not None:
             self._ids.append(self._id_column(ids, span))
-        with torch.no_grad():
-            if job.device is not None:
-                batch = batches.move(batch, job.device)
-            for count, (name, fn) in enumerate(job.functions.items(), 1):
-                shared: list[Tensor] = []  # With the metrics after this one.
-                own = batch if count == len(job.functions) else batches.lend(batch, shared)
-                before = self._write_marks(shared)
-                try:
-                    result = fn(own)
-                except Exception as error:
-                    raise _failure(name, span, error) from error
-                if self._write_marks(shared) != before:
-                    raise ValueError(
-                        f"metric {name!r} must not write to the batch's tensors, which the metrics after it "
-                        f"read too; it did for {describe(span)}. Write to a clone(), or make it the last"
-                    )
-                value = _as_tensor(f"metric {name!r}", result, span)
-                if job.kinds[name] == "total":
-                    _warn_of_labels(name, result)
-                    self._add_total(name, value, span)
-                else:
-                    self._parts[name].append(_column(f"metric {name!r}", value, span))
+        if job.device is not None:
+            batch = batches.move(batch, job.device)
+        for count, name in enumerate(job.functions, 1):
+            result = self._call(name, batch, span, is_last=count == len(job.functions))
+            value = _as_tensor(f"metric {name!r}", result, span)
+            if job.kinds[name] == "total":
+                _warn_of_labels(name, result)
+                self._add_total(name, value, span)
+            else:
+                self._parts[name].append(_column(f"metric {name!r}", value, span))
+
+    def _call(self, name: str, batch: Any, span: range, is_last: bool) -> Any:
+        """Call a metric's function. Unless it is the last, it must leave the batch as it was."""
+        shared: list[Tensor] = []
+        own = batch if is_last else batches.lend(batch, shared)
+        before = self._write_marks(shared)
+        try:
+            result = self._job.functions[name](own)
+        except Exception as error:
+            raise _failure(name, span, error) from error
+        if self._write_marks(shared) != before:
+            raise ValueError(
+                f"metric {name!r} must not write to the batch's tensors, which the metrics after it "
+                f"read too; it did for {describe(span)}. Write to a clone(), or make it the last"
+            )
+        return result
 
     def _write_marks(self, tensors: list[Tensor]) -> list[int | str]:
         """Return what a write to the tensors changes."""
@@ -129,12 +132,8 @@ class Collector:
 
     def _add_total(self, name: str, value: Tensor, span: range) -> None:
         running = totals.start(value.view(torch.int64) if value.dtype == torch.uint64 else value)
-        if value.is_floating_point():
-            self._parts[name].append(~value.isfinite().all().reshape(1))
-        elif value.dtype == torch.uint64:
-            self._parts[name].append((running < 0).any().reshape(1))
-        else:
-            self._parts[name].append(torch.zeros(1, dtype=torch.bool, device=value.device))
+        out_of_range = running < 0 if value.dtype == torch.uint64 else ~value.isfinite()
+        self._parts[name].append(out_of_range.any().reshape(1))
         if name in self._sums:
             running = totals.add(name, self._sums[name], running, describe(span))
         self._sums[name] = running

@@ -1,4 +1,4 @@
-"""One rank's view of the `out` folder: what it holds, whether that may be reused, and adding to it."""
+"""One rank's view of the `out` folder: what it holds, whether that may be reused, and how to add to it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import glob
 import os
 import re
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,17 @@ from gpusampler.analysis.job import Job
 from gpusampler.analysis.shards import Shard, read_shards, write_shards
 from gpusampler.formats import folder
 
-# What a run puts in the folder of shards: shards, their drafts, and the mark of an election.
+# What a run puts in the folder of shards: shards, their drafts, and the mark that chose the writer.
 _WORK = re.compile(r"[0-9]+\.npz|\.[0-9]+\.npz\.[0-9a-f]{16}\.tmp|writer-[0-9a-f]{16}")
+
+
+def drafts_of(path: Path) -> list[Path]:
+    """Return the temporary files that killed writes of `path` have left beside it."""
+    return list(path.parent.glob(f".{glob.escape(path.name[:40])}.{'?' * 16}.tmp"))
+
+
+def _result_files(metrics: Iterable[str]) -> list[str]:
+    return [folder.CHECKS, *map(folder.file_name, metrics)]
 
 
 class Output:
@@ -81,7 +91,7 @@ class Output:
         """Keep a shard, if it is the next that this folder lacks."""
         if self.is_writer and shard.span.start == self.done:
             self._check_still_ours()
-            write_shards(self._shard_file(self.done), [shard, check], {"run": self._manifest.run})
+            write_shards(self._shards / f"{self.done}.npz", [shard, check], {"run": self._manifest.run})
             self.done = shard.span.stop
 
     def finish(self, results: dict[str, NDArray[Any]], checks: list[Shard]) -> None:
@@ -92,15 +102,12 @@ class Output:
             write_shards(self.path / folder.CHECKS, checks, {"run": self._manifest.run})
             folder.write_manifest(self.path, dataclasses.replace(self._manifest, results=entries))
         if self.is_writer or self.complete:
-            for path in self._work_files():
+            # A kill during a write leaves a draft. The folder of shards stays if it holds anything else.
+            names = (folder.MANIFEST, *_result_files(self._job.kinds))
+            drafts = [draft for name in names for draft in drafts_of(self.path / name)]
+            for path in (*self._work_files(), self._shards, *drafts):
                 with contextlib.suppress(OSError):
                     (path.rmdir if path.is_dir() else path.unlink)()
-            with contextlib.suppress(OSError):  # It stays if it holds anything else.
-                self._shards.rmdir()
-            for name in (folder.MANIFEST, *self._result_files()):  # What kills during a write left behind.
-                for draft in self.path.glob(f".{glob.escape(name[:40])}.{'?' * 16}.tmp"):
-                    with contextlib.suppress(OSError):
-                        draft.unlink()
 
     def results(self) -> dict[str, NDArray[Any]]:
         """Read the results of a complete folder."""
@@ -109,21 +116,15 @@ class Output:
             name: folder.read_result(self.path, name, entry) for name, entry in self._found.results.items()
         }
 
-    def _shard_file(self, start: int) -> Path:
-        return self._shards / f"{start}.npz"
-
     def _work_files(self) -> list[Path]:
         try:
             return [path for path in self._shards.iterdir() if _WORK.fullmatch(path.name)]
         except OSError:
             return []
 
-    def _result_files(self) -> list[str]:
-        return [folder.CHECKS, *map(folder.file_name, self._job.kinds)]
-
     def _refuse_to_overwrite(self) -> None:
-        ours = [] if self._found is None else [folder.CHECKS, *map(folder.file_name, self._found.kinds)]
-        names = self._result_files()
+        ours = [] if self._found is None else _result_files(self._found.kinds)
+        names = _result_files(self._job.kinds)
         if self._found is None:  # A run writes its manifest before any shard.
             names += [f"{folder.SHARDS}/{path.name}" for path in self._work_files() if path.suffix == ".npz"]
         for name in names:
@@ -137,10 +138,9 @@ class Output:
             self.checks = self._read(self.path / folder.CHECKS, found)
             self.done = found.samples
             return
-        while (
-            len(pair := self._read(self._shard_file(self.done), found)) == 2
-            and pair[0].span.start == self.done
-        ):
+        while len(pair := self._read(self._shards / f"{self.done}.npz", found)) == 2:
+            if pair[0].span.start != self.done:
+                break
             self.saved.append((pair[0], pair[1]))
             self.done = pair[0].span.stop
 

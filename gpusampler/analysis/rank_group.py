@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import datetime
 import functools
 import os
@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from gpusampler.launchers import warn_if_launched
+
 T = TypeVar("T")
 
 _PIECE_BYTES = 1 << 26  # The most that one broadcast holds, since under NCCL it takes the model's memory.
@@ -21,6 +23,10 @@ _TIMEOUT = datetime.timedelta(minutes=30)  # As for torch's own gloo groups.
 # An error reaches the other ranks as the first of these that it is, or else as a RuntimeError.
 _FILE_ERRORS = (FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError, OSError)
 _ERRORS = (*_FILE_ERRORS, OverflowError, TypeError, ValueError)
+# A gloo thread that drops the last hold on a tensor needs the GIL. That aborts a process which is exiting,
+# and deadlocks torch 2.4 while it destroys a group. So the latest work is held here, which torch's object
+# collectives do not allow.
+_recent_work: collections.deque[Any] = collections.deque(maxlen=2)
 
 
 class RankGroup:
@@ -36,6 +42,8 @@ class RankGroup:
             self._device = collective_device(dist.get_backend_config(group), group.bound_device_id, device)
         else:
             raise TypeError(f"group must be a process group that this rank belongs to; found {group!r:.60}")
+        if group is None:
+            warn_if_launched("to share the analysis, use torchrun, or call init_process_group first")
         self._group = group
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
@@ -70,17 +78,27 @@ class RankGroup:
         message += bytes(max(self.gather(len, message)) - len(message))
         for piece in torch.frombuffer(message, dtype=torch.uint8).split(_PIECE_BYTES):
             sent = piece.to(self._device)
-            self._group.broadcast(sent, source).wait()
+            self._wait(self._group.broadcast(sent, source))
             piece.copy_(sent.cpu())
         result: T = pickle.loads(message)
         return result
 
     def _all_gather(self, value: Any) -> list[Any]:
-        values, device = [None] * self.size, self._device
-        # Torch sends objects through the current device.
-        with contextlib.nullcontext() if device.index is None else getattr(torch, device.type).device(device):
-            dist.all_gather_object(values, value, self._group)
-        return values
+        message = pickle.dumps(value)
+        longest = max(int.from_bytes(each, "big") for each in self._exchange(len(message).to_bytes(8, "big")))
+        return [pickle.loads(each) for each in self._exchange(message.ljust(longest))]
+
+    def _exchange(self, message: bytes) -> list[bytes]:
+        """Return every rank's message. They must be of one length."""
+        own = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(self._device)
+        everyone = [torch.empty_like(own) for _ in range(self.size)]
+        self._wait(self._group.allgather([everyone], [own]))
+        return [row.tobytes() for row in torch.stack(everyone).cpu().numpy()]
+
+    def _wait(self, work: Any) -> None:
+        work.wait()
+        if self._device.type == "cpu":
+            _recent_work.append(work)
 
 
 def collective_device(backends: str, *preferred: Any) -> torch.device:
@@ -107,16 +125,12 @@ def _launcher_group() -> Any:
             "process analyses alone. To share the work, call init_process_group first",
             stacklevel=1,
         )
-    if missing or not dist.is_available():
-        return None
-    # Torch's object collectives take a bare gloo group, but warn of it.
-    warnings.filterwarnings("ignore", "You are using a Backend .*Gloo", module="torch.distributed")
-    return _private_group()
+    return _private_group() if dist.is_available() and not missing else None
 
 
 @functools.cache
 def _private_group() -> Any:
-    """Make a gloo group that leaves the script free to make the default one. It lasts as long as we do."""
+    """Make a gloo group that leaves the script free to make the default one. It is made only once."""
     store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
     # torchrun's store outlives a restart of its ranks, and the keys of earlier groups stay in it.
     prefix = f"gpusampler/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"

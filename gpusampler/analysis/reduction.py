@@ -19,12 +19,12 @@ class Reducer:
 
     def __init__(self, job: Job) -> None:
         self._samples = job.samples
-        self._ids = SampleIds(job)
+        self.ids = SampleIds(job)
         self._values: dict[str, NDArray[Any]] = {}
         self._sums: dict[str, NDArray[Any]] = {}
 
     def add(self, shard: Shard) -> None:
-        ids = self._ids.of(shard)
+        ids = self.ids.of(shard)
         places = slice(shard.span.start, shard.span.stop) if ids is None else ids
         for name, values in shard.values.items():
             held = self._values[name] if name in self._values else np.empty(self._samples, values.dtype)
@@ -60,8 +60,15 @@ class SampleIds:
         if ids is not None:
             advice = "If the field is not what the training dataset's __getitem__ takes, pass index_key=None"
             self._claim(ids, span.start, f"the batch's {job.index_key!r} field", advice)
-        self._warned = self._warned or warn_of_doubtful_ids(job, shard)
+        self.warn_if_doubtful(shard)
         return listed if ids is None else ids
+
+    def warn_if_doubtful(self, *shards: Shard) -> None:
+        """Warn, once, if the shards' ids may not be the ones that the caller meant."""
+        for shard in shards:
+            if not self._warned and (doubt := _doubt_of_ids(self._job, shard)):
+                self._warned = True
+                warnings.warn(doubt, stacklevel=1)
 
     def _claim(self, ids: NDArray[np.int64], start: int, source: str, advice: str) -> None:
         """Mark ids as taken. With n of them in range and none twice, none can be missing either."""
@@ -70,8 +77,7 @@ class SampleIds:
         if not bad.any():
             bad, fault = self._seen[ids], "came before"
             ordered = np.sort(ids)
-            repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-            if len(repeated):
+            if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
                 bad[np.flatnonzero(ids == repeated[0])[1]] = True
         if bad.any():
             row = int(bad.argmax())
@@ -82,22 +88,12 @@ class SampleIds:
         self._seen[ids] = True
 
 
-def warn_of_doubtful_ids(job: Job, *shards: Shard) -> bool:
-    """Warn once if the shards' ids may not be the ones that the caller meant, and tell whether they may."""
-    doubt = next(filter(None, (_doubt_of_ids(job, shard) for shard in shards)), None)
-    if doubt:
-        warnings.warn(doubt, stacklevel=1)
-    return bool(doubt)
-
-
 def _doubt_of_ids(job: Job, shard: Shard) -> str | None:
     key, start, stop = job.index_key, shard.span.start, shard.span.stop
     if key is None or (shard.ids is None and not job.chose_index_key):
         return None
     if shard.ids is None:
-        return (
-            f"index_key is {key!r}, but the batches have no such field. If that is meant, pass index_key=None"
-        )
+        return f"index_key is {key!r}, but the batches have no such field. If that is meant, pass None"
     if job.sample_indices is None and job.chose_index_key:
         return None
     others = np.arange(start, stop) if job.sample_indices is None else job.sample_indices[start:stop]

@@ -24,7 +24,7 @@ from gpusampler.analysis.job import DEFAULT_INDEX_KEY, Job
 from gpusampler.analysis.mapping import map_span, shard_batches
 from gpusampler.analysis.output import Output
 from gpusampler.analysis.rank_group import RankGroup
-from gpusampler.analysis.reduction import Reducer, warn_of_doubtful_ids
+from gpusampler.analysis.reduction import Reducer
 from gpusampler.analysis.shards import Shard, join
 from gpusampler.analysis.totals import Total
 
@@ -104,7 +104,7 @@ def run(
         ranks.run(output.begin)
         if complete:
             results, checks = ranks.broadcast(source, lambda: (output.results(), output.checks))
-            ranks.run(warn_of_doubtful_ids, job, *checks)
+            ranks.run(reducer.ids.warn_if_doubtful, *checks)
             ranks.run(output.finish, results, checks)
             return results
         for shard, check in ranks.broadcast(source, lambda: output.saved):
@@ -142,18 +142,17 @@ def _map(job: Job, ranks: RankGroup, start: int, saves: bool) -> Generator[tuple
         tqdm(total=job.samples, initial=start, desc="analyze", unit=" samples", disable=hidden) as bar,
     ):
 
-        def work(spans: list[range]) -> tuple[Shard, Shard | None] | None:
+        def work(spans: list[range]) -> list[Shard]:
+            """Return this rank's shard, if it has one. Rank 0 always has, and puts its check before it."""
             if not spans[ranks.rank]:
-                return None
+                return []
             stop = max(span.stop for span in spans)
             # Until the round ends, the bar takes the other ranks to be as fast as this one.
             shard, check = map_span(
                 job, spans[ranks.rank], loaded, lambda rows: bar.update(min(rows * ranks.size, stop - bar.n))
             )
-            return shard, check if ranks.rank == 0 else None
+            return [check, shard] if ranks.rank == 0 else [shard]
 
         for spans in _rounds(job, ranks.size, start, saves):
-            results = [result for result in ranks.gather(work, spans) if result is not None]
-            check = results[0][1]
-            assert check is not None
-            yield join([shard for shard, _ in results]), check
+            check, *shards = itertools.chain.from_iterable(ranks.gather(work, spans))
+            yield join(shards), check

@@ -11,11 +11,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from gpusampler.analysis import Total, analyze
 from tests.analysis.examples import Texts, Watched, as_lists, default_device, expected, metrics
+from tests.ladder.standin.tensors import Mode
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "error::UserWarning:gpusampler")
 
@@ -56,6 +56,7 @@ def test_kinds_of_dataset_and_result(dataset, fn):
     assert result.tolist() == ROW_SUMS
 
 
+@pytest.mark.slow
 def test_hugging_face_dataset_with_an_index_column():
     datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_dict({"text": ["x" * k for k in ROW_SUMS], "index": list(range(11))})
@@ -99,6 +100,14 @@ def test_a_total_with_labels_warns_that_it_is_added_by_position():
         one(list("aaabbbba"), Total(counts))
     assert one(list("aaabbbba"), Total(lambda b: counts(b).reindex(["a", "b"]).to_numpy())).tolist() == [4, 4]
     assert one(range(8), Total(lambda b: pandas.Series([len(b), 1]))).tolist() == [8, 2]
+
+
+def test_a_task_of_slurm_with_no_process_group(monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    with pytest.warns(UserWarning, match="SLURM_NTASKS is 4.*to share the analysis") as seen:
+        assert one(range(9), lambda b: b).tolist() == list(range(9))
+    assert [warning.filename for warning in seen] == [__file__]
 
 
 def test_a_launchers_variables_with_no_way_to_meet(monkeypatch):
@@ -394,7 +403,7 @@ def test_gradients_are_off_unless_the_function_turns_them_on():
     assert torch.is_grad_enabled()
 
 
-class HostReads(TorchDispatchMode):
+class HostReads(Mode):
     """Counts reads of `meta` tensors by the host, and answers them with zeros."""
 
     count = 0
@@ -407,6 +416,7 @@ class HostReads(TorchDispatchMode):
         return func(*args, **kwargs)  # Any other read of a meta tensor raises.
 
 
+@pytest.mark.slow
 def test_batches_are_moved_and_the_host_does_not_wait_for_each():
     model = torch.nn.Linear(3, 1, device="meta")
 

@@ -91,6 +91,7 @@ def test_names_stay_text(tmp_path):
 
 @settings(max_examples=200)
 @given(st.lists(st.text(alphabet="./\\%2EF5a", min_size=1, max_size=4), min_size=2, unique=True))
+@pytest.mark.slow
 def test_different_names_get_different_plain_files(names):
     files = [file_name(name) for name in names]
     assert len(set(files)) == len(names)
@@ -159,6 +160,7 @@ def places(node):
 
 @settings(max_examples=200)
 @given(st.data())
+@pytest.mark.slow
 def test_any_manifest_gives_the_right_values_or_a_clear_error(finished, data):
     text = (PINNED / "finished/manifest.json").read_bytes()
     how = data.draw(st.sampled_from(["replace", "replace", "delete", "bytes"]))

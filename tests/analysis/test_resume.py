@@ -154,7 +154,7 @@ def hugging_face(values):
         Framed,
         functools.partial(Framed, series=True),
         *(functools.partial(Framed, dtype=dtype) for dtype in ("string", "Int64", "category", "object")),
-        hugging_face,
+        pytest.param(hugging_face, marks=pytest.mark.slow),
     ],
 )
 def test_one_changed_sample_in_memory_is_refused(tmp_path, wrap):
@@ -273,6 +273,7 @@ def test_a_folder_with_no_results_yet_is_taken_over(tmp_path):
     assert one(range(5), lambda batch: batch, tmp_path).tolist() == list(range(5))
 
 
+@pytest.mark.slow
 def test_damaged_and_foreign_shards_are_computed_again(tmp_path):
     interrupt(tmp_path / "other", dataset=Texts(N, shift=1))
     interrupt(tmp_path / "clean")
@@ -390,6 +391,7 @@ def kill_at_each_step(folder):
     raise AssertionError("the run never ended")
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_any_write_loses_nothing(tmp_path):
     (steps,) = run_ranks(1, kill_at_each_step, tmp_path)
     assert steps > 25
@@ -421,6 +423,7 @@ def write_with_a_size_limit(out, limit):
     one(range(4000), lambda batch: batch, out)
 
 
+@pytest.mark.slow
 def test_a_write_that_is_cut_short_is_an_error(tmp_path):
     with pytest.raises(OSError, match=r"File too large.*m\.npy"):
         run_ranks(1, write_with_a_size_limit, tmp_path, 32_100)

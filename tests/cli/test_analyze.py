@@ -115,6 +115,7 @@ def test_a_traceback_can_be_had(cli):
         cli("analyze", "corpus:texts", "--metric", "corpus:broken", "--out", "s", "--traceback")
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_ranks_share_the_work_and_one_reports(tmp_path):
     (tmp_path / "ranks.py").write_text(
         "import os\nrank = lambda batch: [int(os.environ['RANK'])] * len(batch)"

@@ -138,6 +138,7 @@ def test_a_hooks_total_must_be_whole(tmp_path):
 
 
 @pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.slow
 def test_a_reduce_killed_at_any_point_leaves_the_old_index_or_the_new(tmp_path, monkeypatch, has_links):
     old, new = VALUES, [value // 2 + 1 for value in VALUES[::-1]]
     live, moments = tmp_path / "live", []

@@ -93,6 +93,15 @@ def test_a_dataset_that_grows_during_the_map(tmp_path, analyzer):
         getattr(job, "run_map", job.run_map_reduce)()
 
 
+@both
+def test_a_task_of_mpi_with_no_process_group(tmp_path, monkeypatch, analyzer):
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "1")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="OMPI_COMM_WORLD_SIZE is 2, but there is no process group"):
+        analyzer(VALUES, **arguments(tmp_path)).run_map_reduce()
+    assert all_rows(tmp_path) == expected_rows(VALUES)
+
+
 def test_a_map_and_reduce_without_worker_0_says_that_it_reduced_nothing(tmp_path):
     with pytest.warns(UserWarning, match=r"worker_ids are \[1\], so nothing was reduced"):
         DataAnalyzer(VALUES, **arguments(tmp_path, num_workers=2, worker_id=1)).run_map_reduce()
@@ -152,6 +161,7 @@ def map_as_rank(save_path):
     DataAnalyzer(VALUES, **arguments(save_path, **layout)).run_map()
 
 
+@pytest.mark.slow
 def test_map_workers_as_separate_processes_and_a_reduce_that_has_no_functions(tmp_path):
     run_ranks(3, map_as_rank, tmp_path)
     layout = {"num_workers": 3, "num_threads": 2, "num_threads_reduce": 50}
@@ -275,6 +285,7 @@ def on_two_ranks(folder):
     return found
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     assert run_ranks(2, on_two_ranks, tmp_path) == [[True] * 5] * 2
     assert all_rows(tmp_path / "alone") == expected_rows(VALUES)

@@ -16,6 +16,8 @@ from tests.processes import run_ranks
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 theirs = pytest.importorskip("deepspeed.runtime.data_pipeline.data_sampling.data_analyzer")
 
+pytestmark = pytest.mark.slow
+
 DTYPES = {"metric_dtypes": [torch.int64, torch.int64]}
 VALUES = [i * i % 17 for i in range(41)]
 
