@@ -10,7 +10,7 @@ import warnings
 
 import torch
 
-from gpusampler.backends import forks, startup
+from gpusampler.backends import advice, forks, startup
 from gpusampler.backends.base import Backend
 from gpusampler.backends.cuda import CudaBackend
 from gpusampler.backends.native import NativeBackend
@@ -69,8 +69,10 @@ def cuda_obstacle() -> str | None:
         return "this process was forked from one that had used CUDA"
     if torch.cuda.device_count() == 0:
         return "torch finds no CUDA device"
+    if torch.version.hip:
+        return "this torch is built for ROCm, and the GPU kernels run only on NVIDIA's CUDA"
     if importlib.util.find_spec("cupy") is None:
-        return _NO_CUPY
+        return advice.for_missing_cupy()
     return None
 
 
@@ -99,9 +101,6 @@ def default_backend(index: int | None = None) -> Backend:
     return cpu_backend()
 
 
-_NO_CUPY = f"CuPy is missing; install the extra gpusampler[cuda{(torch.version.cuda or '13').split('.')[0]}]"
-
-
 _building = threading.Lock()
 
 
@@ -111,16 +110,16 @@ def _checked(index: int) -> Backend | str:
     try:
         backend = CudaBackend(torch.device("cuda", index))
     except Exception as error:  # CuPy's errors have no common base
-        return f"CuPy cannot run on cuda:{index} ({type(error).__name__}: {error})"
+        return advice.for_cupy_error(index, error)
     with backend.aside():
         try:
-            wrong = startup.wrong_cases(backend)
+            wrong = startup.first_wrong_case(backend)
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:
             return FailedCheck(f"cuda:{index} failed its start-up check ({type(error).__name__}: {error})")
     if wrong:
-        return FailedCheck(f"cuda:{index} failed its start-up check (wrong results from {', '.join(wrong)})")
+        return FailedCheck(f"cuda:{index} failed its start-up check (wrong results from {wrong})")
     return backend
 
 

@@ -19,6 +19,9 @@ BLOCK = 256
 MAX_BLOCKS = 1 << 16
 MAX_WORKERS = 1 << 17
 MAX_SERIAL_ROWS = 1 << 9
+MAX_PIECE = 1 << 28
+"""The most elements that torch gets to sort or sum at once. On a GPU it refuses to sort 2^31, and beyond
+2^30 a running sum in place overwrites elements that it has yet to read."""
 _MAX_STAGED_BYTES = 1 << 22  # torch never gives pinned memory back, so larger inputs are copied directly
 
 
@@ -92,7 +95,12 @@ class CudaBackend(Backend):
             return staged.to(self.device, non_blocking=True)
 
     def accumulate(self, tensor: Tensor) -> None:
-        if tensor.dim() == 1 or len(tensor) <= MAX_SERIAL_ROWS:
+        if tensor.dim() == 1:
+            # Each piece starts with the last sum of the one before.
+            for start in range(0, len(tensor) - 1, MAX_PIECE - 1):
+                tensor[start : start + MAX_PIECE].cumsum_(0)
+            return
+        if len(tensor) <= MAX_SERIAL_ROWS:
             tensor.cumsum_(0)
             return
         # torch walks down each column with a single thread, so a tall table is summed in groups of rows.
@@ -106,8 +114,17 @@ class CudaBackend(Backend):
         return torch.searchsorted(ascending, targets, right=True)
 
     def sorted_ids(self, ids: Tensor) -> Tensor:
-        wide = ids if ids.dtype == torch.int64 else ids.to(torch.int64) & 0xFFFFFFFF
-        return wide.sort().values
+        pieces = [_widened(piece).sort().values for piece in ids.split(MAX_PIECE)]
+        if len(pieces) == 1:
+            return pieces[0]
+        # An id's place is the number of ids before it in all pieces. Of equal ids, earlier pieces go first.
+        merged = self.empty(len(ids))
+        for own, piece in enumerate(pieces):
+            places = torch.arange(len(piece), device=self.device)
+            for other in set(range(len(pieces))) - {own}:
+                places.add_(torch.searchsorted(pieces[other], piece, right=other < own))
+            merged.index_copy_(0, places, piece)
+        return merged
 
     @contextlib.contextmanager
     def aside(self, *, after_caller: bool = False) -> Iterator[None]:
@@ -133,6 +150,11 @@ class CudaBackend(Backend):
         # Freeing memory that two streams have used is a CUDA call, and views of it outlive the tensor.
         forks.keep_in_children(tensor.untyped_storage())
         return _InFlight(tensor, self.device).on_device
+
+
+def _widened(ids: Tensor) -> Tensor:
+    """Return ids as int64. Those of 4 bytes are unsigned."""
+    return ids if ids.dtype == torch.int64 else ids.to(torch.int64) & 0xFFFFFFFF
 
 
 def _refuse_capture(what: str) -> None:

@@ -1,8 +1,11 @@
 """The check that a GPU passes before it draws anything: every kernel must agree with its NumPy reference.
 
 A case has its kernel's name, launches it on small inputs, and yields the results. It runs once on each of
-the two backends. No case feeds one kernel's output to another, since a wrong id could send that one out of
-bounds, which ends the whole process's use of CUDA.
+the two backends.
+
+A wrong number can send a kernel out of bounds, which ends the process's use of CUDA, or keep a permutation's
+loop from ever ending. So no case feeds one kernel's output to another, the check stops at the first wrong
+result, and the kernels that permute come last, after the arithmetic that they rely on.
 """
 
 from __future__ import annotations
@@ -94,15 +97,18 @@ def _case(function: Callable[[Trial], Results]) -> Callable[[Trial], Results]:
     return function
 
 
-def wrong_cases(backend: Backend) -> list[str]:
-    """Return the cases in which a backend differs from the reference. Waits for the device."""
-    reference = NumpyBackend()
-    return [name for name, case in CASES.items() if _results(case, backend) != _results(case, reference)]
+def first_wrong_case(backend: Backend) -> str | None:
+    """Return the first case in which a backend differs from the reference, if any. Waits for the device."""
+    for name, case in CASES.items():
+        pairs = zip(_results(case, backend), _results(case, NumpyBackend()), strict=True)
+        if any(found != expected for found, expected in pairs):
+            return name
+    return None
 
 
-def _results(case: Callable[[Trial], Results], backend: Backend) -> list[bytes]:
+def _results(case: Callable[[Trial], Results], backend: Backend) -> Iterator[bytes]:
     trial = Trial(backend)
-    return [(trial.read(each) if isinstance(each, Tensor) else each).tobytes() for each in case(trial)]
+    return ((trial.read(each) if isinstance(each, Tensor) else each).tobytes() for each in case(trial))
 
 
 @_case
@@ -117,13 +123,6 @@ def positions(t: Trial) -> Results:
 
 
 @_case
-def permute(t: Trial) -> Results:
-    for size, origin in [(4 * N, 0), (10**18, 2**59)]:
-        permutation = sig.Permutation(size, _SEED, _DOMAIN)
-        yield t.run(sig.Permute(t.zeros(), _SHARE._replace(origin=origin), permutation)).out
-
-
-@_case
 def summarize(t: Trial) -> Results:
     """Read every kind of value. The bytes lack a float's top exponent bit, so none is NaN."""
     data, ids = t.put(t.random.integers(0, 256, 8 * N, np.uint8) & 0xBF), t.ints(0, N, np.int32)
@@ -133,22 +132,6 @@ def summarize(t: Trial) -> Results:
         kernel = t.run(sig.Summarize(t.zeros(3 * t.workers), values, N, t.workers), t.workers)
         least, most, digests = t.read(kernel.out).reshape(3, -1)
         yield np.array([least.min(), most.max(), digests.sum()])
-
-
-@_case
-def histogram(t: Trial) -> Results:
-    """All threads share one row of counts, so an addition that is not atomic shows."""
-    for by_ties, lows, shift in [(False, [0, 16, 16, 48], 2), (True, [0, 0, 256, 512], 6)]:
-        values, highs = t.metric(by_ties), t.cutoffs(by_ties)
-        kernel = sig.Histogram(t.zeros(16), 1, values, N, t.workers, highs, t.put(lows), 2, shift)
-        yield t.run(kernel, t.workers).counts
-
-
-@_case
-def unlock(t: Trial) -> Results:
-    for by_ties in (False, True):
-        stage, stage_of = t.ints(0, 3, np.int16), t.put([1, 2, 4, 7, 300])
-        yield t.run(sig.Unlock(stage, t.metric(by_ties), t.cutoffs(by_ties), stage_of)).stage
 
 
 @_case
@@ -176,16 +159,6 @@ def invert_ids(t: Trial) -> Results:
     t.run(sig.InvertIds(sig.Ids.of(places), None, ids, N))
     t.run(sig.InvertIds(sig.Ids(), marks, ids, N))
     yield from (places, marks)
-
-
-@_case
-def draw_windows(t: Trial) -> Results:
-    sizes = np.array([7, 300, 693], np.uint64)
-    inverses = (np.uint64(sig.MASK) // sizes).view(np.int64)
-    table = t.guide(499, [49, 199, 499], [2**40, 250, -200], [0, 7, 307], sizes.view(np.int64), inverses)
-    for clusters in (sig.Clusters(), sig.Clusters(table, 3, _DOMAIN + 1)):
-        length, order = sig.Divisor.of(500), sig.Ids.of(t.ints(-(2**31), 2**31, np.int32))
-        yield t.run(sig.DrawWindows(t.zeros(), _SHARE, _SEED, _DOMAIN, 2**40, length, clusters, order)).out
 
 
 @_case
@@ -246,3 +219,36 @@ def array_operations(t: Trial) -> Results:
         yield each
     yield t.backend.search(sums, t.ints(0, 2**59))
     yield t.backend.sorted_ids(t.ints(-(2**31), 2**31, np.int32))
+
+
+@_case
+def permute(t: Trial) -> Results:
+    for size, origin in [(4 * N, 0), (10**18, 2**59)]:
+        permutation = sig.Permutation(size, _SEED, _DOMAIN)
+        yield t.run(sig.Permute(t.zeros(), _SHARE._replace(origin=origin), permutation)).out
+
+
+@_case
+def histogram(t: Trial) -> Results:
+    """All threads share one row of counts, so an addition that is not atomic shows."""
+    for by_ties, lows, shift in [(False, [0, 16, 16, 48], 2), (True, [0, 0, 256, 512], 6)]:
+        values, highs = t.metric(by_ties), t.cutoffs(by_ties)
+        kernel = sig.Histogram(t.zeros(16), 1, values, N, t.workers, highs, t.put(lows), 2, shift)
+        yield t.run(kernel, t.workers).counts
+
+
+@_case
+def unlock(t: Trial) -> Results:
+    for by_ties in (False, True):
+        stage, stage_of = t.ints(0, 3, np.int16), t.put([1, 2, 4, 7, 300])
+        yield t.run(sig.Unlock(stage, t.metric(by_ties), t.cutoffs(by_ties), stage_of)).stage
+
+
+@_case
+def draw_windows(t: Trial) -> Results:
+    sizes = np.array([7, 300, 693], np.uint64)
+    inverses = (np.uint64(sig.MASK) // sizes).view(np.int64)
+    table = t.guide(499, [49, 199, 499], [2**40, 250, -200], [0, 7, 307], sizes.view(np.int64), inverses)
+    for clusters in (sig.Clusters(), sig.Clusters(table, 3, _DOMAIN + 1)):
+        length, order = sig.Divisor.of(500), sig.Ids.of(t.ints(-(2**31), 2**31, np.int32))
+        yield t.run(sig.DrawWindows(t.zeros(), _SHARE, _SEED, _DOMAIN, 2**40, length, clusters, order)).out

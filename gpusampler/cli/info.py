@@ -25,7 +25,7 @@ asks for one that cannot run.
 _VARIABLE = "GPUSAMPLER_BACKEND"
 _FASTEST_FIRST = ("cuda", "native", "numpy")
 _PACKAGES = ("torch", "numpy", "cupy", "pyarrow", "matplotlib", "deepspeed")
-_CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
+_CUPY = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -75,6 +75,7 @@ def _row(name: str, text: str) -> None:
 def _version(package: str) -> str:
     if package == "torch":
         built = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        built = f"for ROCm {torch.version.hip}" if torch.version.hip else built
         return f"{torch.__version__}, built {built}"
     found = []
     for name in _CUPY if package == "cupy" else [package]:

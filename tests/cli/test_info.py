@@ -77,6 +77,47 @@ def test_a_gpu_that_fails_its_start_up_check_fails(cli, stand_in, monkeypatch):
     assert "In use: native, because cuda is unavailable: cuda:0 failed" in outcome.out
 
 
+@pytest.mark.usefixtures("one_case")
+@pytest.mark.parametrize(
+    ("cuda", "hip", "advice"),
+    [
+        ("12.1", None, "CuPy is missing; install the extra gpusampler[cuda12]"),
+        ("13.0", None, "CuPy is missing; install the extra gpusampler[cuda13]"),
+        ("11.8", None, "no extra for this torch's CUDA 11.8; install a torch built for CUDA 12 or 13"),
+        (None, "6.4", "built for ROCm, and the GPU kernels run only on NVIDIA's CUDA"),
+    ],
+)
+def test_advice_suits_the_build_of_torch(cli, stand_in, monkeypatch, cuda, hip, advice):
+    stand_in()
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    outcome = cli("info")
+    assert outcome.code == 0
+    assert line(outcome, "torch").endswith(f"for CUDA {cuda}" if cuda else f"for ROCm {hip}")
+    assert advice in line(outcome, "cuda ")
+    assert "[cuda11]" not in outcome.out
+    assert ("gpusampler[" in outcome.out) == (hip is None)
+
+
+@pytest.mark.usefixtures("one_case")
+@pytest.mark.parametrize("writable", [False, True])
+def test_a_cache_folder_that_cannot_be_written(cli, stand_in, monkeypatch, tmp_path, writable):
+    """CuPy makes the folder when it is imported or first compiles. No user can make one inside a file."""
+    stand_in()
+    (tmp_path / "file").touch()
+    folder = tmp_path / ("folder" if writable else "file") / "cache"
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(folder))
+
+    def build(**options):
+        folder.mkdir(parents=True)
+        raise OSError("another fault")
+
+    monkeypatch.setattr(sys.modules["cupy"], "RawModule", build)
+    remedy = f"its cache folder {folder} cannot be written, so set CUPY_CACHE_DIR to one that can"
+    assert line(cli("info"), "cuda ").endswith("another fault)" if writable else remedy)
+
+
 @pytest.mark.parametrize("command", [[], ["info"], ["analyze"], ["preview"]])
 def test_help(cli, command):
     outcome = cli(*command, "--help")

@@ -74,6 +74,18 @@ def test_running_sums_of_tall_tables(rows):
     assert np.array_equal(summed.cpu().numpy(), table.cumsum(0))
 
 
+@pytest.mark.parametrize("n", [0, 1, 2, 6, 7, 8, 13, 14, 15, 50])
+def test_sums_and_sorts_in_pieces(monkeypatch, n):
+    monkeypatch.setattr(cuda, "MAX_PIECE", 7)
+    backend, random = backends.default_backend(), np.random.default_rng(n)
+    values = random.integers(0, 16, n) << 28  # with duplicates, and on both sides of 2^31
+    for ids in (values, values.astype(np.uint32).view(np.int32)):
+        assert backend.sorted_ids(on_gpu(ids)).tolist() == sorted(values)
+    summed = on_gpu(values)
+    backend.accumulate(summed)
+    assert summed.tolist() == values.cumsum().tolist()
+
+
 def test_more_items_than_a_grid_has_threads(gpu):
     """Only here do many threads meet on one counter, and on one leaf."""
     n = cuda.BLOCK * cuda.MAX_BLOCKS + 12_345 if gpu == "real" else 20_000

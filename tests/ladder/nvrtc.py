@@ -40,7 +40,8 @@ def _library():
 def build(architecture):
     """Compile the launcher's source with the launcher's options, and ask for a report on registers."""
     nvrtc, program = _library(), ctypes.c_void_p()
-    options = [*cuda.OPTIONS, *ADDED_BY_CUPY, f"-arch={architecture}", "--ptxas-options=-v"]
+    # Beside a driver, NVRTC would answer a second build from the driver's cache, with no report in its log.
+    options = [*cuda.OPTIONS, *ADDED_BY_CUPY, f"-arch={architecture}", "--ptxas-options=-v", "--no-cache"]
     source = sources.inlined("cuda.cu").encode()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None) == 0
 

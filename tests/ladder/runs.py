@@ -8,7 +8,7 @@ from gpusampler import backends, selfcheck
 from gpusampler.backends import cuda, signatures
 from tests.ladder import standin
 
-ODD_GRID = {"BLOCK": 7, "MAX_BLOCKS": 3, "MAX_WORKERS": 37, "MAX_SERIAL_ROWS": 4}
+ODD_GRID = {"BLOCK": 7, "MAX_BLOCKS": 3, "MAX_WORKERS": 37, "MAX_SERIAL_ROWS": 4, "MAX_PIECE": 401}
 
 
 def check_every_kernel(machine):

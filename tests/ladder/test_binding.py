@@ -103,6 +103,7 @@ def test_an_input_that_changes_before_first_use_is_refused(stand_in):
 
 def test_without_cupy_there_is_one_warning_that_names_the_extra(stand_in, monkeypatch):
     stand_in()
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
     monkeypatch.setitem(sys.modules, "cupy", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -110,7 +111,7 @@ def test_without_cupy_there_is_one_warning_that_names_the_extra(stand_in, monkey
         assert caught == []
         assert all(list(samplers.build(name)) == samplers.expected(name) for name in ("shuffle", "rising"))
     (warning,) = caught
-    assert "gpusampler[cuda1" in str(warning.message)
+    assert "gpusampler[cuda12]" in str(warning.message)
     with pytest.raises(ValueError, match=r"found 'cuda', but CuPy is missing"):
         samplers.build("shuffle", device="cuda")
 
@@ -124,7 +125,7 @@ def test_a_cupy_that_cannot_compile_is_a_warning_unless_cuda_was_asked_for(stand
     monkeypatch.setattr(sys.modules["cupy"], "RawModule", refuse)
     with pytest.warns(UserWarning, match="on the CPU, because CuPy cannot run on cuda:0.*CUDA headers"):
         assert list(samplers.build("rising")) == samplers.expected("rising")
-    with pytest.raises(ValueError, match="CUDA headers"):
+    with pytest.raises(ValueError, match=r"CUDA headers.*gpusampler\[cuda13\] brings"):
         samplers.build("rising", device="cuda:0")
 
 

@@ -9,6 +9,7 @@ import torch
 from gpusampler import backends
 from gpusampler.backends import cuda, signatures, startup
 from tests.ladder import samplers
+from tests.ladder.standin import STARTUP_CASES
 
 KERNELS = {name: kernel for kernel, name in signatures.NAMES.items()}
 LAUNCH = cuda.CudaBackend.launch
@@ -119,6 +120,13 @@ def test_a_check_that_could_not_run_is_tried_again(stand_in):
     assert backends.default_backend().name == "cuda"
 
 
-@pytest.mark.usefixtures("backend")
-def test_every_backend_passes():
-    assert startup.wrong_cases(backends.default_backend()) == []
+def test_nothing_is_launched_after_a_wrong_result(stand_in, monkeypatch):
+    machine = stand_in(startup_check=True)
+    plant(monkeypatch, "positions", flip_one_bit)
+    assert isinstance(backends.cuda_backend(), backends.FailedCheck)
+    assert machine.launched == {signatures.Philox: 1, signatures.Positions: 1}
+
+
+def test_every_backend_passes(backend, monkeypatch):
+    monkeypatch.setattr(startup, "CASES", STARTUP_CASES)
+    assert startup.first_wrong_case(backend) is None

@@ -106,6 +106,23 @@ def test_pools(on_meta, name):
     assert all(is_indices(sampler.pool(step), sampler.pool_size(step)) for step in (0, 25, 90))
 
 
+def test_no_sort_or_sum_is_longer_than_torch_can_do_on_a_gpu(stand_in):
+    limits, seen = {aten.sort: 2**31 - 1, aten.cumsum_: 2**30}, set()
+
+    class WithinLimits(OnlyOnTheDevice):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if limit := limits.get(func.overloadpacket):
+                seen.add(func.overloadpacket)
+                assert args[0].numel() <= limit, func
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    machine, backend, n = stand_in(), MetaBackend(), 2**31 + 5
+    with WithinLimits(machine):
+        assert is_indices(backend.sorted_ids(backend.empty(n, torch.int32)), n)
+        backend.accumulate(backend.empty(n))
+    assert seen == set(limits)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
 def test_sample_update_and_probabilities(on_meta, dtype):
     sampler, backend = on_meta("priority")

@@ -13,7 +13,7 @@ from gpusampler.backends import startup
 from tests.ladder.standin import cupy, tensors
 from tests.ladder.standin.machine import Machine
 
-_STARTUP_CASES = startup.CASES
+STARTUP_CASES = startup.CASES
 
 
 def install(monkeypatch, library, *, startup_check=False, **options):
@@ -25,10 +25,12 @@ def install(monkeypatch, library, *, startup_check=False, **options):
     monkeypatch.setattr(machine, "installed", True)
     for name, replacement in machine.torch_cuda().items():
         monkeypatch.setattr(torch.cuda, name, replacement)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.version, "hip", None)
     tensors.install(monkeypatch, machine)
     monkeypatch.setitem(sys.modules, "cupy", cupy.module(machine, library))
     monkeypatch.delenv("GPUSAMPLER_BACKEND", raising=False)
     for name in ("_checked", "_warn_once"):
         monkeypatch.setattr(backends, name, functools.cache(getattr(backends, name).__wrapped__))
-    monkeypatch.setattr(startup, "CASES", _STARTUP_CASES if startup_check else {})
+    monkeypatch.setattr(startup, "CASES", STARTUP_CASES if startup_check else {})
     return machine

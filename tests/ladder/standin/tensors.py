@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from torch.utils import dlpack
+from torch.utils import _device, dlpack
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
@@ -183,12 +183,17 @@ def _to(tensor, *args, copy=False, **kwargs):
 
 def _factory(name, make, *args, device=None, pin_memory=False, **kwargs):
     machine = DeviceTensor.machine
-    if pin_memory:
-        like = make(*args, **kwargs)
-        return _over(machine.allocate_pinned(like.nbytes), like.shape, like.dtype)
-    if device is None or torch.device(device).type != "cuda":
+    device = _device.CURRENT_DEVICE if device is None else device  # which set_default_device sets
+    on_host = device is None or torch.device(device).type != "cuda"
+    if on_host and not pin_memory:
         return make(*args, device=device, **kwargs)
-    values = make(*args, **kwargs)
+    if kwargs.pop("requires_grad", False):
+        return _factory(name, make, *args, device=device, pin_memory=pin_memory, **kwargs).requires_grad_()
+    values = make(*args, device="cpu", **kwargs)
+    if pin_memory:
+        if not on_host:
+            raise RuntimeError("Only dense CPU tensors can be pinned")
+        return _over(machine.allocate_pinned(values.nbytes), values.shape, values.dtype)
     if name == "tensor":
         return values.to(device)
     made = _allocate(values, machine.index_of(device))
@@ -203,6 +208,7 @@ def _from_dlpack(real, array):
 
 def install(monkeypatch, machine):
     monkeypatch.setattr(DeviceTensor, "machine", machine)
+    _device._device_constructors()  # torch caches this list, which must hold the real functions
     for name in _FACTORIES:
         monkeypatch.setattr(torch, name, functools.partial(_factory, name, getattr(torch, name)))
     monkeypatch.setattr(torch.Tensor, "to", _to)
