@@ -1,5 +1,6 @@
 """Each example, at a small size. Those that resume must see just the batches of an unbroken run."""
 
+import contextlib
 import itertools
 import re
 import runpy
@@ -82,6 +83,24 @@ def test_the_language_model_learns_and_resumes_exactly(run):
     after, printed = run("curriculum_lm.py", arguments + "ranks")
     assert after == whole[8:]
     assert numbers(r"held out ([\d.]+)", printed)[-1] == pytest.approx(held_out[-1], abs=0.05)
+
+
+@pytest.mark.slow
+def test_the_language_models_sampler_draws_the_same_on_the_stand_in_for_a_gpu(run, stand_in, monkeypatch):
+    arguments = "--sentences 400 --steps 14 --save-every 4 --out "
+    monkeypatch.setenv("GPUSAMPLER_BACKEND", "native")
+    whole, printed = run("curriculum_lm.py", arguments + "native")
+    assert "from the native backend" in printed
+
+    stand_in(startup_check=True)
+    # The model stays on the CPU, since the stand-in has no layers.
+    monkeypatch.setattr(sys.modules["common"], "job", lambda: contextlib.nullcontext((0, 1, "cpu")))
+    with pytest.raises(Stopped):
+        run("curriculum_lm.py", arguments + "cuda", 5)
+    assert global_batches(Path("batches1")) == whole[:5]
+    rest, printed = run("curriculum_lm.py", arguments + "cuda")
+    assert printed.count("from the cuda backend") == 2
+    assert rest == whole[4:]
 
 
 def test_the_picture_in_the_docs_can_be_made_again(run, capsys):

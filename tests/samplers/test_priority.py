@@ -157,6 +157,7 @@ def test_an_interrupted_update_is_finished_by_the_next_use(backend, monkeypatch,
             raise KeyboardInterrupt
         launch(*arguments, **options)
 
+    assert sampler.backend == backend.name  # beside a GPU, this first use is what builds the tree
     with monkeypatch.context() as patch:
         patch.setattr(type(backend), "launch", interrupted)
         with pytest.raises(KeyboardInterrupt):
