@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -71,7 +69,7 @@ def to_numbers(
     file's delimiter is one, settle cells such as 1.234 and 1,234 where the column itself does not.
     """
     if len(cells) == 0:
-        raise BadFile("it holds no values")
+        return np.empty(0)
     values = _cast_if_certain(cells, mark, semicolons)
     if values is None:
         cells = _tidy(cells)
@@ -114,26 +112,29 @@ def _cast_if_certain(cells: Any, mark: str | None, semicolons: bool) -> NDArray[
     if mark == ",":
         if _holds(cells, "."):
             return None
-        cells = pa.chunked_array([_with_points(chunk) for chunk in cells.chunks])
+        cells = pc.replace_substring(cells, ",", ".")
     values = _cast(cells)
-    if values is None or (values.dtype.kind == "f" and semicolons and mark is None):
+    if values is None or not below_rounding(values):
         return None
-    return values if below_rounding(values) else None
+    unsure = values.dtype.kind == "f" and mark is None and (semicolons or _may_be_thousands(cells[:1000]))
+    return None if unsure else values
+
+
+def _may_be_thousands(cells: Any) -> bool:
+    """Tell whether 512 stands beside 1.300. A writer that shortened 512.000 would have written 1.3."""
+    return all(first_true(_matches(cells, p)) is not None for p in (_INTEGER, r"-?[1-9]\d{0,2}\.\d\d0"))
 
 
 def _cast(cells: Any) -> NDArray[Any] | None:
-    """Convert plainly written numbers, a chunk to a thread."""
+    """Convert plainly written numbers."""
     for text in map(_bytes, cells.chunks):
         # Arrow reads 0xFF as an integer, and +5 only as a float.
-        if b"x" in text or b"X" in text:
+        if b"x" in text or b"X" in text or (b"+" in text and text.count(b"+") > text.lower().count(b"e+")):
             return None
-        if b"+" in text and text.count(b"+") > text.lower().count(b"e+"):
-            return None
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        for dtype in (pa.int64(), pa.uint64(), pa.float64()):
-            with contextlib.suppress(pa.ArrowInvalid):
-                cells[:100].cast(dtype)  # a cast that fails is slow, so let it fail early
-                return to_numpy(pa.chunked_array(pool.map(pc.cast, cells.chunks, repeat(dtype))))
+    for dtype in (pa.int64(), pa.uint64(), pa.float64()):
+        with contextlib.suppress(pa.ArrowInvalid):
+            cells[:100].cast(dtype)  # a cast that fails is slow, so let it fail early
+            return to_numpy(cells.cast(dtype))
     return None
 
 
@@ -144,11 +145,6 @@ def _bytes(chunk: Any) -> bytes:
 
 def _holds(cells: Any, character: str) -> bool:
     return any(character.encode() in _bytes(chunk) for chunk in cells.chunks)
-
-
-def _with_points(chunk: Any) -> Any:
-    text = pa.py_buffer(_bytes(chunk).translate(bytes.maketrans(b",", b".")))
-    return pa.Array.from_buffers(chunk.type, len(chunk), [*chunk.buffers()[:2], text], offset=chunk.offset)
 
 
 def _matches(cells: Any, pattern: str) -> Any:
@@ -191,8 +187,10 @@ def _settle(cells: Any, row: int, place: Place, mark: str | None, semicolons: bo
         trusted = found == mark
     elif found == ",":
         trusted = semicolons
-    else:  # among semicolons, 512 beside 1.024 suggests thousands
-        trusted = not semicolons or first_true(_matches(cells, _INTEGER)) is None
+    elif semicolons:  # 512 beside 1.024 suggests thousands
+        trusted = first_true(_matches(cells, _INTEGER)) is None
+    else:
+        trusted = not _may_be_thousands(cells)
     if not trusted or _holds(cells, "." if found == "," else ","):
         raise BadFile(
             f"{place(row)}: {show(cell)} could be {cell.replace(',', '.')} or {cell.replace(found, '')}; "

@@ -165,19 +165,13 @@ def _end_of_values(data: bytes, start: int, delimiter: str) -> int:
 
     Rows of only delimiters are empty too. A lone "" is not: it is how pandas writes a missing value.
     """
-    stop = len(data)
     filler = b" \t\n\x1a" + (b"" if delimiter == NO_DELIMITER else b'"' + delimiter.encode())
-    while stop > start:
-        block = data[max(start, stop - 4096) : stop]
-        kept = len(block.rstrip(filler))
-        stop -= len(block) - kept
-        if kept:
-            line_end = data.find(b"\n", stop)
-            # A quoted cell may close on a later line.
-            if line_end >= 0 and data.count(b'"', line_end) % 2:
-                line_end = data.find(b"\n", data.find(b'"', line_end))
-            return len(data) - data.endswith(b"\x1a") if line_end < 0 else line_end
-    return start
+    if (stop := len(data.rstrip(filler))) <= start:
+        return start
+    line_end = data.find(b"\n", stop)
+    if line_end >= 0 and data.count(b'"', line_end) % 2:  # a quoted cell may close on a later line
+        line_end = data.find(b"\n", data.find(b'"', line_end))
+    return len(data) - data.endswith(b"\x1a") if line_end < 0 else line_end
 
 
 def _split(data: bytes, start: int, stop: int, layout: Layout, positions: list[int], *, quoted: bool) -> Any:
@@ -246,9 +240,11 @@ def _check_one_column(top: bytes, cells: Any, layout: Layout) -> None:
     """Raise if a single column could be several. `top` is the text of its first rows."""
     # R, and pandas with index_label=False, write row names with no name above them.
     lines = top.split(b"\n")[: len(cells) if top.count(b"\n") + 1 == len(cells) else -1]
-    pairs = [re.fullmatch(rb"(\d{1,18}),(?!0\d)%s" % _NUMBER, line.strip()) for line in lines]
+    pairs = [
+        re.fullmatch(rb'(?:(\d{1,18})|"(\d{1,18})"),(?!0\d)(?:%s)?' % _NUMBER, line.strip()) for line in lines
+    ]
     if pairs and all(pairs):
-        names = [int(pair[1]) for pair in pairs if pair]
+        names = [int(pair[1] or pair[2]) for pair in pairs if pair]
         if len(set(names)) == len(names) or 2 * (np.diff(names) == 1).sum() > len(names):
             raise BadFile(
                 f"row {layout.first + 1}: the comma in {show(lines[0].decode())} could follow a row name, or "

@@ -169,36 +169,19 @@ def _read_index(path: Path) -> tuple[NDArray[np.int32], list[np.dtype[Any]]]:
         dtypes = list(dict.fromkeys(np.dtype(table[code]) for table in tables))
         before = 0
         for start in range(0, rows, _CHUNK):
-            part = sizes[start : start + _CHUNK].astype(np.int64)
+            part = sizes[start : start + _CHUNK]
+            firsts = np.cumsum(part, dtype=np.int64) - part + before
             offsets = np.fromfile(file, "<i8", len(part))
-            dtypes = _dtypes_that_tile(path, dtypes, start, before, part, offsets)
-            before += int(part.sum())
+            # Keep the dtypes under which each row begins where the one before it ends.
+            kept = [dtype for dtype in dtypes if np.array_equal(offsets, firsts * dtype.itemsize)]
+            if not kept:
+                row, width = max((int(np.argmax(offsets != firsts * d.itemsize)), d.itemsize) for d in dtypes)
+                raise ValueError(
+                    f"{path}: damaged: row {start + row} must start at byte {firsts[row] * width}, "
+                    f"where the rows before it end; found {offsets[row]}"
+                )
+            dtypes, before = kept, firsts[-1] + part[-1]
     return sizes, dtypes
-
-
-def _dtypes_that_tile(
-    path: Path,
-    dtypes: list[np.dtype[Any]],
-    start: int,
-    before: int,
-    sizes: NDArray[np.int64],
-    offsets: NDArray[np.int64],
-) -> list[np.dtype[Any]]:
-    """Keep the dtypes under which each row from `start` on begins where the one before it ends."""
-    gaps = np.diff(offsets)
-    kept = [
-        dtype
-        for dtype in dtypes
-        if int(offsets[0]) == before * dtype.itemsize and np.array_equal(gaps, sizes[:-1] * dtype.itemsize)
-    ]
-    if kept:
-        return kept
-    firsts = np.cumsum(sizes) - sizes + before
-    row, width = max((int(np.argmax(offsets != firsts * d.itemsize)), d.itemsize) for d in dtypes)
-    raise ValueError(
-        f"{path}: damaged: row {start + row} must start at byte {firsts[row] * width}, "
-        f"where the rows before it end; found {offsets[row]}"
-    )
 
 
 def _dtype_that_fills(path: Path, count: int, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:

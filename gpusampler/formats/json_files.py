@@ -57,7 +57,7 @@ def read_json(path: Path, column: str | None) -> Column:
 def _is_sequence(value: Any) -> bool:
     """Tell whether `value` is a list, or an object whose keys are row numbers, which pandas writes."""
     if isinstance(value, _Object):
-        return bool(value) and all(re.fullmatch(r"[0-9]{1,18}", key) for key, _ in value)
+        return bool(value) and all(key.isdecimal() and len(key) < 19 for key, _ in value)
     return isinstance(value, list)
 
 
@@ -92,7 +92,9 @@ def _read_rows(rows: Iterator[tuple[int, Any]], column: str | None, lines: bytes
     """Read numbered rows. If they are JSON Lines, `lines` is their text."""
     sample = list(itertools.islice(rows, _SAMPLE_ROWS))
     rows = itertools.chain(sample, rows)
-    if not sample or not isinstance(sample[0][1], _Object):
+    if not sample:
+        raise BadFile("it holds no values")
+    if not isinstance(sample[0][1], _Object):
         refuse_column(column, "its rows are not objects")
         return Column(_numbers(rows, ""))
 

@@ -67,12 +67,13 @@ def load_metric(path: str | os.PathLike[str], column: str | None = None) -> torc
 def _read(path: Path, column: str | None) -> Column:
     if path.is_dir():
         return _read_folder(path, column)
-    if (
-        path.suffix == ".bin"
-        and path.is_file()
-        and not indexed_exists(path)
-        and _start(path).startswith(b"PK\3\4")
-    ):
+    start = b""
+    if path.is_file():
+        with open(path, "rb") as file:
+            start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise BadFile("it is a Git LFS pointer, not the data; run git lfs pull")
+    if path.suffix == ".bin" and start.startswith(b"PK\3\4") and not indexed_exists(path):
         return read_pt(path, column)  # Hugging Face gives this suffix to files of torch.save
     if path.suffix in (".bin", ".idx") or (not path.exists() and indexed_exists(path)):
         return Column(_read_indexed(path, column))
@@ -80,16 +81,10 @@ def _read(path: Path, column: str | None) -> Column:
         raise FileNotFoundError(f"{path}: no such file or folder")
     if not path.is_file():
         raise BadFile("it must be a regular file or a folder")
-    if _start(path).startswith(b"version https://git-lfs"):
-        raise BadFile("it is a Git LFS pointer, not the data; run git lfs pull")
 
     suffix = path.suffix.lower()
-    if suffix == ".npy":
-        return _read_npy(path, column)
-    if suffix == ".npz":
-        return read_npz(path, column)
-    if suffix in (".pt", ".pth"):
-        return read_pt(path, column)
+    if reader := {".npy": _read_npy, ".npz": read_npz, ".pt": read_pt, ".pth": read_pt}.get(suffix):
+        return reader(path, column)
     if suffix == ".safetensors":
         _require(path, "safetensors")
         return read_safetensors(path, column)
@@ -101,20 +96,14 @@ def _read(path: Path, column: str | None) -> Column:
     inner = Path(path.stem).suffix.lower() if suffix == ".gz" else suffix
     if inner in _JSON + _DELIMITED:
         _require(path, "pyarrow", "charset_normalizer")
-        from gpusampler.formats.delimited import read_delimited
-        from gpusampler.formats.json_files import read_json
+        from gpusampler.formats import delimited, json_files
 
-        return (read_json if inner in _JSON else read_delimited)(path, column)
+        return (json_files.read_json if inner in _JSON else delimited.read_delimited)(path, column)
     raise BadFile(
         "the name must end in .npy, .npz, .pt, .safetensors, .bin, .idx, .parquet, .arrow, .feather, .csv, "
         f".tsv, .txt, .json or .jsonl; found {path.suffix!r}"
         + (", so save it as CSV" if suffix in (".xlsx", ".xls", ".ods") else "")
     )
-
-
-def _start(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(32)
 
 
 def _require(path: Path, *modules: str, package: str = "'gpusampler[tables]'") -> None:
@@ -134,10 +123,7 @@ def _read_npy(path: Path, column: str | None) -> Column:
 
 def _read_folder(folder: Path, column: str | None) -> Column:
     if is_analysis_folder(folder):
-        path = metric_file(folder, column)
-        with reading(path):
-            return read_npy(path, None)
-
+        return read_npy(metric_file(folder, column), None)
     if any(all((folder / name).is_file() for name in names) for names in _SAVED_DATASET):
         _require(folder, "datasets", package="datasets")
         from gpusampler.formats.arrow import read_dataset
@@ -157,14 +143,12 @@ def _read_folder(folder: Path, column: str | None) -> Column:
 
     # A reduce that was killed in its last renames leaves only staged indexes, which are whole.
     patterns = [f"{below}*{_PER_SAMPLE}.idx{staged}" for below in ("", "*/") for staged in ("", ".new")]
-    found = (path for pattern in patterns for path in folder.glob(pattern))
-    if pairs := sorted({path.with_name(path.name.removesuffix(".new")) for path in found}):
-        # Beside the final files lie those of each worker, in folders that are not named after a metric.
-        names = {path: path.stem.removesuffix(_PER_SAMPLE) for path in pairs}
-        if final := [path for path in pairs if path.resolve().parent.name == names[path]]:
-            path = final[choose([names[path] for path in final], [True] * len(final), column)]
-            with reading(path):
-                return Column(_read_indexed(path, None))
+    pairs = {path.with_name(path.name.removesuffix(".new")) for p in patterns for path in folder.glob(p)}
+    # Beside the final files lie those of each worker, in folders that are not named after a metric.
+    if final := sorted(path for path in pairs if path.stem == path.resolve().parent.name + _PER_SAMPLE):
+        names = [path.stem.removesuffix(_PER_SAMPLE) for path in final]
+        with reading(path := final[choose(names, [True] * len(final), column)]):
+            return Column(_read_indexed(path, None))
     raise BadFile(
         "a folder must hold the output of analyze, DeepSpeed's analyzer or save_to_disk, or else shards; "
         f"found {listing([path.name for path in entries])}"

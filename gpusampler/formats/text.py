@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from gpusampler.formats.errors import BadFile, parsed_as
 
-# The last three stand in for all other code pages: their text may be garbled, but the numbers are read.
-_ENCODINGS = "ascii utf_8 utf_16 utf_16_le utf_16_be utf_32 cp1252 latin_1 cp1251 cp932"
+# Latin-1 stands in for all other code pages: their text is garbled, but the numbers beside it are read.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 
 
 def read_text(path: Path) -> bytes:
@@ -22,7 +22,10 @@ def read_text(path: Path) -> bytes:
     if path.suffix.lower() == ".gz":
         with parsed_as("a gzip file"):
             data = pa.input_stream(pa.py_buffer(data), compression="gzip").read()
-    text = str(from_bytes(data, cp_isolation=_ENCODINGS.split(), threshold=math.inf).best())
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    # They are ranked by likeness to prose, which a table lacks. So put first what has lines, and then UTF-8.
+    best = max(readings, key=lambda r: ("\n" in str(r), r.encoding == "utf_8" and r.multi_byte_usage > 0))
+    text = str(best)
     if data.startswith(b"PK\3\4") or sum(character < "\t" for character in text[:64]) > 3:
         raise BadFile("it is truncated or not text; if it is a workbook or an archive, export it as CSV")
     data = text.lstrip("\ufeff").encode()

@@ -13,6 +13,7 @@ from gpusampler.formats import load_metric
 from .helpers import refusal
 
 pytest.importorskip("pyarrow")
+pytest.importorskip("charset_normalizer")
 pytestmark = pytest.mark.filterwarnings("error")
 
 LOSS = [1.25, 0.5, 1234.75, -2.5]
@@ -65,6 +66,7 @@ SAME = {
     "pandas index": ",loss\n0,1.25\n1,0.5\n2,1234.75\n3,-2.5\n",
     "one column": "loss\n" + BARE,
     "one column with decimal commas": "loss\n" + BARE.replace(".", ","),
+    "one column with a typeset minus": "loss\n" + BARE.replace("-", "\u2212"),
     "one column with a title": "Scores, final\n\nloss\n" + BARE.replace(".", ","),
     "savetxt header": "# made today\n# loss\n" + BARE,
 }
@@ -98,6 +100,8 @@ def test_files_without_a_header(write, name, text):
         ("a;n\nx;1,234\ny;2\n", torch.float64, [1.234, 2.0]),
         ("a;n\nx;1.234\ny;2.345\n", torch.float64, [1.234, 2.345]),
         ("a,n\nx,1.234\ny,2\n", torch.float64, [1.234, 2.0]),
+        ("n\n1.300\n25.000\n", torch.float64, [1.3, 25.0]),
+        ("n\n1.300\n2\n0.125\n", torch.float64, [1.3, 2.0, 0.125]),
         ("error\n1\n2\n", torch.int64, [1, 2]),
     ],
 )
@@ -136,6 +140,8 @@ def test_numbers_are_exact(write, text, dtype, values):
         ("size,loss\n1\n2\n", None, "it names more columns than the rows below hold"),
         (GERMAN.replace("0,5", "0.5"), None, "row 3, column 'loss': '0.5' uses another decimal mark"),
         ('a,n\nx,12\ny,"1,534"\n', None, "row 3, column 'n': '1,534' could be 1.534 or 1534"),
+        ("a\tn\nx\t12\ny\t1.300\n", None, "row 3, column 'n': '1.300' could be 1.300 or 1300"),
+        ("n\n0,5\n1,\n2,7\n", None, "could follow a row name"),
         ("a;n\nx;12\ny;1.534\n", None, "row 3, column 'n': '1.534' could be 1.534 or 1534"),
         ("a;n\n0,5;1.534\n", "n", "row 2, column 'n': '1.534' could be 1.534 or 1534"),
         (f"n\n0.5\n{2**53 + 1}\n", None, "row 3, column 'n': no 64-bit type"),
@@ -230,9 +236,10 @@ def test_faults_far_into_a_file_are_found_in_their_row(write):
         ["7,512", "3,77", "41,130"],
         ["0,5", "1,7", "2,3", "0,4", "1,9"],
         ["1,512.5", "2,771.25"],
+        ['"1",512', '"2",77'],
         [f"{i},{i % 7}" for i in range(2000)],
     ],
-    ids=["counted", "filtered", "joined", "like thousands", "long"],
+    ids=["counted", "filtered", "joined", "like thousands", "quoted by R", "long"],
 )
 def test_row_names_are_not_the_whole_part_of_a_number(write, rows, column):
     for end in ("", "\n"):
@@ -268,6 +275,13 @@ def test_the_columns_of_savetxt(tmp_path, fmt, options):
 def test_text_in_any_code_page_leaves_the_numbers_alone(write, encoding, text, rows):
     content = "text,n\n" + "".join(f"{text},{i}\n" for i in range(rows))
     assert load_metric(write("a.csv", content.encode(encoding))).tolist() == list(range(rows))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("rows", [2, 300])
+def test_a_name_that_is_not_ascii(write, encoding, rows):
+    content = "Größe\n" + "5.258\n" * rows
+    assert load_metric(write("a.csv", content.encode(encoding)), "Größe").tolist() == [5.258] * rows
 
 
 def test_a_total_with_no_label_is_refused(tmp_path):

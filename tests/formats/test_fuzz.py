@@ -78,10 +78,12 @@ def mutate(data, rng):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEEDS)
 def test_mutated_files(write, name):
     if name.endswith(("sv", "jsonl", "json")):
         pytest.importorskip("pyarrow")
+        pytest.importorskip("charset_normalizer")
     write("metric.bin", np.array(VALUES, "<u2").tobytes())
     seed, rng, refused = SEEDS[name](), random.Random(name), 0
     assert load_metric(write(name, seed)).tolist() == VALUES
@@ -115,8 +117,10 @@ def test_no_truncated_binary_file_loads(write, name):
             load_metric(write(name, seed[:length]))
 
 
+@pytest.mark.slow
 def test_one_spoilt_cell_never_moves_the_others(write):
     pytest.importorskip("pyarrow")
+    pytest.importorskip("charset_normalizer")
     rng, loaded = random.Random(0), 0
     spoilt = [
         "",

@@ -12,6 +12,7 @@ from .helpers import refusal
 
 pd = pytest.importorskip("pandas")
 pytest.importorskip("pyarrow")
+pytest.importorskip("charset_normalizer")
 pytestmark = pytest.mark.filterwarnings("error")
 
 LOSS = [0.5, 2.25, 1.75, 0.25, 3.0, 1.0]

@@ -8,6 +8,7 @@ from gpusampler.formats import load_metric
 from .helpers import refusal
 
 pytest.importorskip("pyarrow")
+pytest.importorskip("charset_normalizer")
 
 ROWS = [{"text": "café", "loss": 1}, {"text": "b", "loss": 0.1}, {"loss": -2.5, "text": None, "more": [{}]}]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -77,7 +78,7 @@ def test_ambiguous_files(write):
     assert "one of 'id', 'n'" in refusal(write("a.jsonl", '{"id": 0, "text": "a", "n": 2}\n'))
     assert "row 2 is empty" in refusal(write("a.jsonl", "1\n\n2\n"))
     assert "row 1: every sample needs a number" in refusal(write("a.jsonl", "[1, 2]\n[3, 4]\n"))
-    assert "no values" in refusal(write("a.jsonl", "\n"))
+    assert "no values" in refusal(write("a.jsonl", "\n"), "n")
 
 
 @pytest.mark.parametrize("indent", [None, 0, 2])

@@ -7,6 +7,7 @@ from gpusampler.formats import load_metric
 from .helpers import refusal
 
 pytest.importorskip("pyarrow")
+pytest.importorskip("charset_normalizer")
 pytestmark = pytest.mark.filterwarnings("error")
 
 
