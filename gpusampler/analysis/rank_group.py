@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import datetime
 import functools
+import itertools
 import os
 import pickle
 import warnings
@@ -27,6 +28,7 @@ _ERRORS = (*_FILE_ERRORS, OverflowError, TypeError, ValueError)
 # and deadlocks torch 2.4 while it destroys a group. So the latest work is held here, which torch's object
 # collectives do not allow.
 _recent_work: collections.deque[Any] = collections.deque(maxlen=2)
+_private_groups = itertools.count()
 
 
 class RankGroup:
@@ -115,7 +117,7 @@ def collective_device(backends: str, *preferred: Any) -> torch.device:
 
 
 def _launcher_group() -> Any:
-    """Return a group of the ranks that torchrun's variables describe, or `None` if there is only this one."""
+    """Return a gloo group of torchrun's ranks, if any. It is private, so the script can make its own."""
     size = os.environ.get("WORLD_SIZE", "").strip()
     if not size.isdecimal() or int(size) < 2:
         return None
@@ -125,13 +127,16 @@ def _launcher_group() -> Any:
             "process analyses alone. To share the work, call init_process_group first",
             stacklevel=1,
         )
-    return _private_group() if dist.is_available() and not missing else None
+    if missing or not dist.is_available():
+        return None
+    store, rank, count = _rendezvous()
+    # torchrun's store outlives a restart of its ranks, and the keys of earlier groups stay in it.
+    prefix = f"gpusampler/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_private_groups)}"
+    store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+    return dist.ProcessGroupGloo(store, rank, count, _TIMEOUT)
 
 
 @functools.cache
-def _private_group() -> Any:
-    """Make a gloo group that leaves the script free to make the default one. It is made only once."""
-    store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
-    # torchrun's store outlives a restart of its ranks, and the keys of earlier groups stay in it.
-    prefix = f"gpusampler/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    return dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, _TIMEOUT)  # type: ignore[attr-defined]
+def _rendezvous() -> Any:
+    """Return the store, this rank and the number of ranks. Connect only once: rank 0 may be the server."""
+    return next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
