@@ -8,7 +8,7 @@ from benchmarks.conftest import lognormal
 from benchmarks.test_budgets import curriculum
 from gpusampler import DistributedDeterministicSampler, DistributedRandomSampler, PrioritySampler, backends
 from gpusampler.backends import signatures as sig
-from gpusampler.streams.columns import Column, Source
+from gpusampler.streams.columns import Column, UserArray
 from gpusampler.streams.criteria import places_of
 
 
@@ -35,8 +35,9 @@ def launches(scaled):
         DistributedDeterministicSampler(n, device="cpu").indices()
         DistributedRandomSampler(n, device="cpu").indices()
         DistributedRandomSampler(n, weights=lognormal(n), device="cpu").indices()
+        DistributedRandomSampler(n, weights=lognormal(n), replacement=False, device="cpu").indices()
         list(curriculum(n, device="cpu").tensors())
-        places_of(backend, Column.load(backend, Source("ids", torch.from_numpy(np.argsort(lognormal(n))))))
+        places_of(backend, Column.load(backend, UserArray("ids", torch.from_numpy(np.argsort(lognormal(n))))))
         priority = PrioritySampler(lognormal(n), batch_size=n // 16, device="cpu")
         priority.update(ids := priority.sample(), priority.probabilities(ids))
     return backend, largest

@@ -6,13 +6,15 @@ The public API is `__all__`, here and in `gpusampler.deepspeed`. All other modul
 from gpusampler.analysis import Total, analyze
 from gpusampler.formats import load_metric
 from gpusampler.previews import Preview, preview
-from gpusampler.samplers.curriculum import CurriculumSampler, Metric
+from gpusampler.samplers.curriculum import CurriculumSampler
 from gpusampler.samplers.embed import embed_shuffle
 from gpusampler.samplers.index import DistributedDeterministicSampler, DistributedRandomSampler
+from gpusampler.samplers.metrics import Metric
 from gpusampler.samplers.mixture import MixtureSampler
 from gpusampler.samplers.priority import PrioritySampler
 from gpusampler.schedules import Discrete, Linear, Root
-from gpusampler.trainers import prepare_loader
+from gpusampler.trainers.accelerate import prepare_loader
+from gpusampler.trainers.loader import Loader
 
 __version__ = "0.1.0"
 
@@ -22,6 +24,7 @@ __all__ = [
     "DistributedDeterministicSampler",
     "DistributedRandomSampler",
     "Linear",
+    "Loader",
     "Metric",
     "MixtureSampler",
     "Preview",

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import hashlib
 import itertools
 import math
 from abc import ABC, abstractmethod
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any, TypeGuard
 
 from gpusampler import checks
 from gpusampler.checks import Number
+from gpusampler.misuse import ReadOnce
 
 MAX_STEP = 2**62
 MAX_CHANGES = 1_000_000
@@ -24,7 +27,31 @@ def exact(value: Number) -> Fraction:
     return Fraction(value if isinstance(value, int) else repr(value))
 
 
-class Schedule(ABC):
+def by_name(name: str, value: Any) -> dict[Any, Any] | None:
+    """Return the entries of a dict or a pandas Series, and None for what has no names.
+
+    A Series with the default index has none: it is a list that happens to be held in pandas.
+    """
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not _is_pandas(value) or value.ndim != 1 or list(value.index) == list(range(len(value))):
+        return None
+    if not value.index.is_unique:
+        raise ValueError(
+            f"{name} must have each name once; found {value.index[value.index.duplicated()][0]!r} again"
+        )
+    return dict(value.items())
+
+
+def _is_pandas(value: Any) -> bool:
+    return hasattr(value, "iloc")
+
+
+class _SeriesRow(UserDict[Any, Number]):
+    """A row that was given as a Series. Unlike a dict, it may serve sources that have no names."""
+
+
+class Schedule(ReadOnce, ABC):
     """A schedule that is known in advance. Any other callable is a feedback schedule."""
 
     @abstractmethod
@@ -126,8 +153,8 @@ class Linear(Root):
 class Discrete(Schedule):
     """`difficulties[i]` while `step < until[i]`, and then the last one.
 
-    `until` rises, and has one entry fewer than `difficulties`, or as many. For a mixture, each
-    difficulty is a list of weights.
+    `until` rises, and has one entry fewer than `difficulties`, or as many. For a blend, each
+    difficulty is a list of weights, or a dict or a Series of them by name; a DataFrame gives its rows.
     """
 
     def __init__(self, difficulties: Iterable[Any], until: Iterable[int]) -> None:
@@ -174,7 +201,7 @@ class Discrete(Schedule):
 
     def __call__(self, step: int) -> Any:
         value = self._values[bisect.bisect_right(self._starts, checks.integer("step", step, 0)) - 1]
-        return list(value) if isinstance(value, tuple) else value
+        return list(value) if isinstance(value, tuple) else copy.copy(value)
 
     def _changes(self) -> Iterator[tuple[int, Any]]:
         return zip(self._starts, self._values, strict=True)
@@ -194,13 +221,18 @@ def abridged(text: str, limit: int = 80) -> str:
 
 
 def _items(name: str, values: Any) -> Iterator[tuple[int, Any]]:
+    if _is_pandas(values) and values.ndim == 2:
+        return enumerate(row for _, row in values.iterrows())
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list; found {type(values).__name__}")
     return enumerate(values)
 
 
-def _entry(name: str, value: Any) -> Number | tuple[Number, ...]:
+def _entry(name: str, value: Any) -> Number | tuple[Number, ...] | Mapping[Any, Number]:
+    if (named := by_name(name, value)) is not None:
+        row = {key: checks.number(f"{name}[{key!r}]", each) for key, each in named.items()}
+        return _SeriesRow(row) if _is_pandas(value) or isinstance(value, _SeriesRow) else row
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
         return tuple(checks.number(f"{name}[{i}]", each) for i, each in enumerate(value))
@@ -228,6 +260,8 @@ def _root(x: int, degree: int) -> int:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_text(each)}" for key, each in value.items()) + "}"
     if isinstance(value, tuple):
         return f"[{', '.join(map(_text, value))}]"
     return str(int(value)) if abs(value) < 1e21 and value == int(value) else repr(float(value))

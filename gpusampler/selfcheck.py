@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from gpusampler.backends.base import Array
-from gpusampler.samplers.curriculum import CurriculumSampler, Metric
+from gpusampler.samplers.curriculum import CurriculumSampler
 from gpusampler.samplers.embed import embed_shuffle
 from gpusampler.samplers.index import DistributedDeterministicSampler, DistributedRandomSampler
+from gpusampler.samplers.metrics import Metric
 from gpusampler.samplers.mixture import MixtureSampler
 from gpusampler.samplers.priority import PrioritySampler
 from gpusampler.schedules import Discrete, Linear, Root
@@ -108,6 +109,9 @@ CASES: dict[str, Callable[[], Iterable[int]]] = {
     "mixture_blocks": lambda: _mixture([900, 10**9], [1, 2], step=10**7 + 90),
     "mixture_labels": _labels,
     "priority": _priority,
+    "weighted_shuffle": lambda: _shuffle(
+        _N, epoch=2, weights=_spread_weights(), replacement=False, num_draws=2500, seed=_SEED
+    ),
 }
 
 

@@ -1,7 +1,9 @@
 // Every kernel, as X(exported name, struct).
 #pragma once
+#include "sorting.h"
 #include "stages.h"
 #include "tree.h"
+#include "waiting_times.h"
 #include "windows.h"
 
 #define EACH_KERNEL(X)           \
@@ -14,6 +16,8 @@
   X(count_stages, CountStages)   \
   X(place_ids, PlaceIds)         \
   X(invert_ids, InvertIds)       \
+  X(digits, Digits)              \
+  X(waiting_times, WaitingTimes) \
   X(draw_windows, DrawWindows)   \
   X(scale_weights, ScaleWeights) \
   X(draw_weighted, DrawWeighted) \

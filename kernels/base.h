@@ -71,6 +71,8 @@ struct Ids {
     }
   }
 
+  INLINE u64 at(u64 slot) const { return !data ? slot : wide ? ((const u64*)data)[slot] : ((const u32*)data)[slot]; }
+
   INLINE void store(u64 slot, u64 id) const {
     if (wide) ((u64*)data)[slot] = id;
     else ((u32*)data)[slot] = (u32)id;

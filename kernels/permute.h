@@ -91,12 +91,12 @@ struct Permutation {
 // out[i] = the image of the rank's i-th position.
 struct Permute {
   i64* out;
-  Share share;
+  RankSlice rank_slice;
   Permutation permutation;
 
   template <int L> INLINE void run(u64 first, int lanes) const {
     u64 x[L];
-    share.locate(first, lanes, x);
+    rank_slice.locate(first, lanes, x);
     permutation.apply(x, lanes);
     EACH_LANE out[first + lane] = (i64)x[lane];
   }

@@ -4,7 +4,7 @@
 
 // A rank takes `run` positions in a row out of every `stride`. Its j-th position is
 // origin + (j / run) * stride + j % run, modulo 2^64, and item 0 of a launch is j = skip.
-struct Share {
+struct RankSlice {
   u64 skip;
   u64 origin;
   Divisor run;
@@ -25,14 +25,16 @@ struct Share {
   }
 };
 
-// out[i] = the rank's i-th position.
+// out[i] = the id in `order` at the rank's i-th position.
 struct Positions {
   i64* out;
-  Share share;
+  RankSlice rank_slice;
+  Ids order;
 
   template <int L> INLINE void run(u64 first, int lanes) const {
     u64 position[L];
-    share.locate(first, lanes, position);
+    rank_slice.locate(first, lanes, position);
+    order.look_up(position, lanes);
     EACH_LANE out[first + lane] = (i64)position[lane];
   }
 };

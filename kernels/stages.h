@@ -126,16 +126,17 @@ struct PlaceIds {
   const i64* starts;
   Ids order;
   u64 capacity;
+  Ids ids;  // which id stands at each place
 
   template <int L> INLINE void run(u64 first, int count) const {
     const PlaceIds k = *this;
     for (u64 worker = first; worker < first + count; ++worker) {
       i64* row = k.chunks.counters + worker * k.chunks.columns;
-      for (u64 id = worker * k.chunks.chunk, end = k.chunks.end(worker); id < end; ++id) {
-        const u16 stage = k.chunks.stage[id];
+      for (u64 place = worker * k.chunks.chunk, end = k.chunks.end(worker); place < end; ++place) {
+        const u16 stage = k.chunks.stage[place];
         if (k.starts[stage] < 0) continue;
         const u64 slot = (u64)(k.starts[stage] + row[stage]++);
-        if (slot < k.capacity) k.order.store(slot, id);
+        if (slot < k.capacity) k.order.store(slot, k.ids.at(place));
       }
     }
   }

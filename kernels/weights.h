@@ -44,7 +44,7 @@ struct ScaleWeights {
 // out[i] = the id of the first slot whose running sum exceeds a uniform number below `total`.
 struct DrawWeighted {
   i64* out;
-  Share share;
+  RankSlice rank_slice;
   u64 seed;
   u64 domain;
   Guide sums;
@@ -54,7 +54,7 @@ struct DrawWeighted {
   template <int L> INLINE void run(u64 first, int lanes) const {
     u64 position[L], slot[L];
     i64 x[L];
-    share.locate(first, lanes, position);
+    rank_slice.locate(first, lanes, position);
     RandomWords<L> words;
     EACH_LANE words.set_counter(lane, domain, position[lane]);
     words.generate(seed, lanes);

@@ -38,10 +38,10 @@ struct Clusters {
 };
 
 // out[i] = the id at the rank's i-th position, in windows of one length that follow each other from
-// position `start`. The share counts from `start`, and each window is keyed by its first position.
+// position `start`. The rank slice counts from `start`, and each window is keyed by its first position.
 struct DrawWindows {
   i64* out;
-  Share share;
+  RankSlice rank_slice;
   u64 seed;
   u64 domain;
   u64 start;
@@ -51,7 +51,7 @@ struct DrawWindows {
 
   template <int L> INLINE void run(u64 first, int lanes) const {
     u64 x[L];
-    share.locate(first, lanes, x);
+    rank_slice.locate(first, lanes, x);
     u64 head = x[0];
     const u64 passed = length.divide(head) * length.value;
     if (L == 1 || x[lanes - 1] - passed < length.value) {

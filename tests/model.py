@@ -6,7 +6,7 @@ import itertools
 import math
 from fractions import Fraction
 
-SHUFFLE, WEIGHTED, WINDOW, LAP, QUOTA, TIE, PRIORITY = range(1, 8)
+SHUFFLE, WEIGHTED, WINDOW, LAP, QUOTA, TIE, PRIORITY, WAIT = range(1, 9)
 WORD = 2**32
 
 
@@ -66,6 +66,18 @@ def weighted(ints, seed, epoch, positions):
     return [
         bisect.bisect_right(sums, below(sums[-1], *words(seed, WEIGHTED, epoch, p)[:2])) for p in positions
     ]
+
+
+def weighted_shuffle(weights, seed, epoch):
+    """Real logarithms stand in for the series, whose error is far below the gaps between a few samples."""
+
+    def log_of_time(i):
+        w0, w1, w2, w3 = words(seed, WAIT, epoch, i)
+        halvings = 64 - (w2 + w3 * WORD | 1).bit_length()
+        exponential = halvings * math.log(2) - math.log1p(-(w0 + w1 * WORD) / 2**65)
+        return math.log(exponential) - math.log(weights[i]) if weights[i] else math.inf
+
+    return sorted(range(len(weights)), key=log_of_time)
 
 
 def admitted(values, difficulty, by):

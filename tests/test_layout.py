@@ -6,10 +6,11 @@ from pathlib import Path
 import gpusampler
 
 LAYERS = [
-    {"checks", "launchers"},
+    {"checks", "launchers", "misuse"},
     {"backends", "schedules"},
     {"streams", "formats"},
     {"arrays"},
+    {"runtime"},
     {"samplers", "analysis"},
     {"previews", "trainers", "selfcheck"},
     {"deepspeed", "__init__"},

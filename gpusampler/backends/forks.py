@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 import weakref
+from typing import Any
 
 import torch
 
@@ -17,6 +19,23 @@ _alive: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 def keep_in_children(holder: object) -> None:
     """Make sure that no forked child ever frees `holder`, which refers to CUDA objects."""
     _alive[id(holder)] = holder
+
+
+class Lock:
+    """A reentrant lock of which a forked child, or a pickled copy, gets a free one of its own."""
+
+    def __init__(self) -> None:
+        self._by_generation: dict[int, threading.RLock] = {}
+
+    def __enter__(self) -> None:
+        locks = self._by_generation
+        (locks.get(generation) or locks.setdefault(generation, threading.RLock())).acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._by_generation[generation].release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lock, ()
 
 
 def cuda_is_lost() -> bool:

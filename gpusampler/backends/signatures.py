@@ -48,7 +48,7 @@ class Ids(NamedTuple):
         return cls(data, data is not None and data.element_size() == 8)
 
 
-class Share(NamedTuple):
+class RankSlice(NamedTuple):
     skip: int
     origin: int
     run: Divisor
@@ -75,6 +75,10 @@ class Values(NamedTuple):
         else:
             kind = SIGNED if data.dtype.is_signed else UNSIGNED
         return cls(data, data.element_size(), kind, real, Ids.of(ids))
+
+    def of_ids(self, ids: Tensor | None) -> Values:
+        """Return the values of some samples; None stands for all."""
+        return self._replace(ids=Ids.of(ids))
 
     @property
     def bias(self) -> int:
@@ -135,12 +139,13 @@ class Philox(NamedTuple):
 
 class Positions(NamedTuple):
     out: Longs
-    share: Share
+    rank_slice: RankSlice
+    order: Ids = Ids()
 
 
 class Permute(NamedTuple):
     out: Longs
-    share: Share
+    rank_slice: RankSlice
     permutation: Permutation
 
 
@@ -179,6 +184,7 @@ class PlaceIds(NamedTuple):
     starts: Longs
     order: Ids
     capacity: int
+    ids: Ids = Ids()
 
 
 class InvertIds(NamedTuple):
@@ -188,9 +194,25 @@ class InvertIds(NamedTuple):
     n: int
 
 
+class Digits(NamedTuple):
+    out: Shorts
+    values: Values
+    least: int
+    ceiling: int
+    shift: int
+    width: int
+
+
+class WaitingTimes(NamedTuple):
+    out: Longs
+    weights: Values
+    seed: int
+    domain: int
+
+
 class DrawWindows(NamedTuple):
     out: Longs
-    share: Share
+    rank_slice: RankSlice
     seed: int
     domain: int
     start: int
@@ -210,7 +232,7 @@ class ScaleWeights(NamedTuple):
 
 class DrawWeighted(NamedTuple):
     out: Longs
-    share: Share
+    rank_slice: RankSlice
     seed: int
     domain: int
     sums: Guide
@@ -260,6 +282,8 @@ Kernel = (
     | CountStages
     | PlaceIds
     | InvertIds
+    | Digits
+    | WaitingTimes
     | DrawWindows
     | ScaleWeights
     | DrawWeighted

@@ -25,7 +25,7 @@ N = 1000
 """Items in a launch: several blocks, the last partly filled, and whole 8-byte words of any dtype."""
 
 _SEED, _DOMAIN = 0xFEDCBA9876543210, 0x0123456789ABCDEF
-_SHARE = sig.Share(skip=5, origin=2**32 - 900, run=sig.Divisor.of(7), stride=21)  # crosses 2^32
+_SLICE = sig.RankSlice(skip=5, origin=2**32 - 900, run=sig.Divisor.of(7), stride=21)  # crosses 2^32
 _LEAVES = sig.FAN**3
 _STAGES = 5
 
@@ -118,8 +118,10 @@ def philox(t: Trial) -> Results:
 
 @_case
 def positions(t: Trial) -> Results:
-    for share in (_SHARE, _SHARE._replace(run=sig.Divisor.of(1))):
-        yield t.run(sig.Positions(t.zeros(), share)).out
+    for rank_slice in (_SLICE, _SLICE._replace(run=sig.Divisor.of(1))):
+        yield t.run(sig.Positions(t.zeros(), rank_slice)).out
+    first = sig.RankSlice(0, 0, sig.Divisor.of(1), 1)
+    yield t.run(sig.Positions(t.zeros(), first, sig.Ids.of(t.ints(0, 2**60)))).out
 
 
 @_case
@@ -145,9 +147,9 @@ def count_stages(t: Trial) -> Results:
 def place_ids(t: Trial) -> Results:
     stage, chunk = t.random.integers(0, _STAGES, N), -(-N // t.workers)
     earlier = np.array([np.bincount(stage[: w * chunk], minlength=_STAGES) for w in range(t.workers)])
-    for dtype in (torch.int32, torch.int64):
+    for dtype, ids in [(torch.int32, None), (torch.int64, t.ints(0, 2**60))]:
         starts, order = t.put([300, -1, 0, 900, 600]), sig.Ids.of(t.zeros(N, dtype))
-        t.run(sig.PlaceIds(t.chunks(stage, earlier.copy()), starts, order, N), t.workers)
+        t.run(sig.PlaceIds(t.chunks(stage, earlier.copy()), starts, order, N, sig.Ids.of(ids)), t.workers)
         assert order.data is not None
         yield order.data
 
@@ -162,6 +164,17 @@ def invert_ids(t: Trial) -> Results:
 
 
 @_case
+def digits(t: Trial) -> Results:
+    values = sig.Values.of(t.ints(-(2**40), 2**40), ids=t.ints(0, N, np.int32))
+    yield t.run(sig.Digits(t.zeros(N, torch.int16), values, -(2**40), 2**40 + 2**39, 27, 13)).out
+
+
+@_case
+def waiting_times(t: Trial) -> Results:
+    yield t.run(sig.WaitingTimes(t.zeros(), sig.Values.of(t.put(t.weights()), real=True), _SEED, _DOMAIN)).out
+
+
+@_case
 def scale_weights(t: Trial) -> Results:
     out, weights = t.zeros(), sig.Values.of(t.put(t.weights()), real=True)
     kernel = t.run(sig.ScaleWeights(out, t.zeros(t.workers), weights, N, t.workers, 36), t.workers)
@@ -172,7 +185,7 @@ def scale_weights(t: Trial) -> Results:
 def draw_weighted(t: Trial) -> Results:
     sums = t.random.integers(0, 2**50, N).cumsum()
     total, order = int(sums[-1]), sig.Ids.of(t.ints(0, 2**60))
-    yield t.run(sig.DrawWeighted(t.zeros(), _SHARE, _SEED, _DOMAIN, t.guide(total, sums), total, order)).out
+    yield t.run(sig.DrawWeighted(t.zeros(), _SLICE, _SEED, _DOMAIN, t.guide(total, sums), total, order)).out
 
 
 @_case
@@ -225,7 +238,7 @@ def array_operations(t: Trial) -> Results:
 def permute(t: Trial) -> Results:
     for size, origin in [(4 * N, 0), (10**18, 2**59)]:
         permutation = sig.Permutation(size, _SEED, _DOMAIN)
-        yield t.run(sig.Permute(t.zeros(), _SHARE._replace(origin=origin), permutation)).out
+        yield t.run(sig.Permute(t.zeros(), _SLICE._replace(origin=origin), permutation)).out
 
 
 @_case
@@ -251,4 +264,4 @@ def draw_windows(t: Trial) -> Results:
     table = t.guide(499, [49, 199, 499], [2**40, 250, -200], [0, 7, 307], sizes.view(np.int64), inverses)
     for clusters in (sig.Clusters(), sig.Clusters(table, 3, _DOMAIN + 1)):
         length, order = sig.Divisor.of(500), sig.Ids.of(t.ints(-(2**31), 2**31, np.int32))
-        yield t.run(sig.DrawWindows(t.zeros(), _SHARE, _SEED, _DOMAIN, 2**40, length, clusters, order)).out
+        yield t.run(sig.DrawWindows(t.zeros(), _SLICE, _SEED, _DOMAIN, 2**40, length, clusters, order)).out

@@ -10,16 +10,16 @@ import torch
 from gpusampler import checks
 from gpusampler.cli.arguments import UsageError
 from gpusampler.deepspeed.config import Config, MetricConfig, load_config
-from gpusampler.deepspeed.course import Course
+from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
 from gpusampler.deepspeed.index_files import sample_count
 from gpusampler.deepspeed.scheduler import as_schedule
 from gpusampler.previews import Preview
 from gpusampler.previews.exposure import Exposure, expose, spans_of
 from gpusampler.previews.profiles import Curve, Profile, changes_in, steps_needed
 from gpusampler.previews.run import Run
-from gpusampler.samplers.ranks import Ranks
+from gpusampler.runtime.global_batch import GlobalBatch
+from gpusampler.runtime.ranks import Ranks
 from gpusampler.schedules import Schedule
-from gpusampler.streams.curriculum import CurriculumStream
 
 _TOTAL, _MICRO, _ACCUMULATION = (
     "train_batch_size",
@@ -45,20 +45,19 @@ def preview_config(
             "clustering_type is schedule_based"
         )
     step_size = _global_batch(config, batch_size, grad_accum_steps, world_size)
-    course = Course(config, n, 1, step_size, Ranks(0, 1), "cpu")
-    schedules = [_fixed(course, metric) for metric in config.metrics]
+    curriculum = ConfiguredCurriculum(config, n, GlobalBatch.of(1, step_size, Ranks(0, 1)), "cpu")
+    schedules = [_fixed(curriculum, metric) for metric in config.metrics]
     total = n * config.num_epochs
     available = -(-total // step_size)
     if steps is None:
-        steps = min(steps_needed(schedules, course.steps_per_epoch), available)
+        steps = min(steps_needed(schedules, curriculum.steps_per_epoch), available)
     elif steps > available:
         raise ValueError(f"--steps must be at most {available}, where num_epochs ends the run; found {steps}")
-    stream = course._stream()
-    assert isinstance(stream, CurriculumStream)
+    stream = curriculum.placement.stream
     spans = spans_of(stream, min(steps * step_size, total))
     exposure = expose(stream, spans, n, config.seed, None)
     curves = [
-        _curve(course, metric, schedule, steps, exposure)
+        _curve(curriculum, metric, schedule, steps, exposure)
         for metric, schedule in zip(config.metrics, schedules, strict=True)
     ]
     return Preview(Run(step_size, spans, curves, exposure, first_step=1))
@@ -87,8 +86,8 @@ def _global_batch(config: Config, micro: int | None, accumulation: int | None, r
     return total
 
 
-def _fixed(course: Course, metric: MetricConfig) -> Schedule:
-    schedule = as_schedule(course.schedulers[metric.name])
+def _fixed(curriculum: ConfiguredCurriculum, metric: MetricConfig) -> Schedule:
+    schedule = as_schedule(curriculum.schedulers[metric.name])
     if not isinstance(schedule, Schedule):
         raise ValueError(
             f"{metric.section.name('schedule_type')} must be a fixed one for a preview; found 'custom', "
@@ -97,20 +96,22 @@ def _fixed(course: Course, metric: MetricConfig) -> Schedule:
     return schedule
 
 
-def _curve(course: Course, metric: MetricConfig, schedule: Schedule, steps: int, exposure: Exposure) -> Curve:
+def _curve(
+    curriculum: ConfiguredCurriculum, metric: MetricConfig, schedule: Schedule, steps: int, exposure: Exposure
+) -> Curve:
     starts, difficulties = changes_in(schedule, steps)
     kind, least, most = (
         metric.schedule[key] for key in ("schedule_type", "min_difficulty", "max_difficulty")
     )
     by = f"parts in {most}" if metric.by == "percentile" and most != 100 else metric.by or "value"
-    profile = _profile(course, metric, exposure) if metric.by else None
+    profile = _profile(curriculum, metric, exposure) if metric.by else None
     summary = f"{kind} from {least} to {most}"
     return Curve(metric.name, by, summary, [start + 1 for start in starts], difficulties, profile)
 
 
-def _profile(course: Course, metric: MetricConfig, exposure: Exposure) -> Profile:
+def _profile(curriculum: ConfiguredCurriculum, metric: MetricConfig, exposure: Exposure) -> Profile:
     """Profile a metric's values or, if a percentile's files have none, its places in the file."""
-    index, ascending = course.indexes[metric.name], None
+    index, ascending = curriculum.indexes[metric.name], None
     with contextlib.suppress(OSError, ValueError, TypeError):  # files needed by value were read already
         distinct, ends = index._rows
         ascending = np.repeat(distinct, np.diff(ends, prepend=0))

@@ -9,7 +9,7 @@ from gpusampler import previews
 from gpusampler.cli.arguments import UsageError, at_least, load_column, parse_schedule
 from gpusampler.cli.deepspeed_preview import preview_config
 from gpusampler.previews import plots
-from gpusampler.samplers.curriculum import Metric
+from gpusampler.samplers.metrics import Metric
 
 SUMMARY = "see what a curriculum will do before training on it"
 DESCRIPTION = """\

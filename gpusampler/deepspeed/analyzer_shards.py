@@ -35,7 +35,7 @@ class Slot:
 
 
 def slots(samples: int, workers: int, threads: int) -> list[Slot]:
-    """Share out the positions, rounding as DeepSpeed does. A slot's span may be empty."""
+    """RankSlice out the positions, rounding as DeepSpeed does. A slot's span may be empty."""
 
     def split(span: range, parts: int) -> list[range]:
         bounds = np.linspace(span.start, span.stop, parts + 1, dtype=np.int64).tolist()

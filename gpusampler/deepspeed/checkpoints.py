@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpusampler import checks
-from gpusampler.deepspeed.course import Course
+from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
 from gpusampler.deepspeed.run import Run
-from gpusampler.samplers import state as states
+from gpusampler.runtime import state as states
 from gpusampler.streams.base import MAX_POSITION
 
 MAX_RUN = MAX_POSITION // 2
@@ -19,39 +19,39 @@ MAX_RUN = MAX_POSITION // 2
 
 def load(run: Run, state: Mapping[str, Any]) -> tuple[int, int]:
     """Make a run go on from a state, and return its position and step. If it is refused, nothing changes."""
-    course = run.course
+    curriculum = run.curriculum
     if isinstance(state, Mapping) and "version" not in state and "batch" in state:
-        state = _converted(course, state)
-    size, position = course._step_size, course.position_in(state)
+        state = _converted(curriculum, state)
+    size, position = curriculum.batch.size, curriculum.position_in(state)
     # The step is one further if get_next_global_batch has begun it.
     step = _integer(state, "curriculum_step", -(-position // size), position // size + 1)
-    pending = _ids(state, "pending", course._n, step * size - position)
-    if course.custom:
+    pending = _ids(state, "pending", curriculum.n, step * size - position)
+    if curriculum.custom:
         _integer(state, "feedback_known", step, None)
-    course.load_state_dict(state)
+    curriculum.restore(state)
     run.pending, run.pending_start = pending, position
     return position, step
 
 
-def _converted(course: Course, state: Mapping[str, Any]) -> dict[str, Any]:
+def _converted(curriculum: ConfiguredCurriculum, state: Mapping[str, Any]) -> dict[str, Any]:
     """Return our state for the step, difficulties and pending batch of one of DeepSpeed's.
 
     Its `consumed_samples` lags by a micro-batch, so the position comes from the step.
     """
-    size = course._step_size
+    size = curriculum.batch.size
     step = _integer(state, "curriculum_step", 0, MAX_RUN // size)
-    pending = _ids(state, "batch", course._n, size if step else 0)
+    pending = _ids(state, "batch", curriculum.n, size if step else 0)
     # DeepSpeed's batch is short if the pool is small; ours then fills up the last micro-batch.
-    position = (step * size - len(pending)) // course._round * course._round
-    own = {**course.state_at(position), "curriculum_step": step, "pending": pending}
+    position = (step * size - len(pending)) // curriculum.batch.micro_batch * curriculum.batch.micro_batch
+    own = {**curriculum.state_at(position), "curriculum_step": step, "pending": pending}
     history: dict[str, Any] = {"feedback_known": 0, "feedback_steps": [], "feedback_values": []}
     if not step:
         return {**own, **history}
-    saved = _difficulties(state, course._names)
+    saved = _difficulties(state, curriculum.names)
     note = ""
-    if course.custom:
+    if curriculum.custom:
         history = {"feedback_known": step, "feedback_steps": [0], "feedback_values": list(saved.values())}
-    elif saved != (expected := course.difficulties(step - 1)):
+    elif saved != (expected := curriculum.difficulties(step - 1)):
         note = f". Its difficulties are {saved}, but this config gives {expected} there, and the config holds"
     warnings.warn(
         f"this state is from DeepSpeed's own sampler: the curriculum carries on at step {step}, but in "

@@ -8,8 +8,8 @@ import numpy as np
 
 from gpusampler import checks
 from gpusampler.backends.base import Array, raw_array
-from gpusampler.deepspeed.course import Course
-from gpusampler.samplers.base import MAX_BATCH
+from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
+from gpusampler.runtime.global_batch import MAX_BATCH
 from gpusampler.samplers.index import DistributedRandomSampler
 
 
@@ -26,21 +26,22 @@ class _Cluster:
 class Clusters:
     """Those of one step, followed by any that were added by hand."""
 
-    def __init__(self, course: Course) -> None:
-        self._course = course
+    def __init__(self, curriculum: ConfiguredCurriculum) -> None:
+        self._curriculum = curriculum
         self._clusters: list[_Cluster] = []
         self._step = 0
-        self._era, self._streamed = 0, 0
+        self._partition, self._streamed = 0, 0
         self._draws = 0
 
     def at(self, step: int) -> Clusters:
         """Move on to one of DeepSpeed's steps. Clusters that last keep their cursors."""
         if step:
-            stage = self._course._stream().stage_at(step - 1)
-            if (stage.era.first_stage, stage.clusters) != (self._era, self._streamed):
-                kept = self._streamed if stage.era.first_stage == self._era else 0
+            with self._curriculum.using() as stream:
+                stage = stream.stage_at(step - 1)
+            if (stage.partition.first_stage, stage.clusters) != (self._partition, self._streamed):
+                kept = self._streamed if stage.partition.first_stage == self._partition else 0
                 self._clusters[kept:] = map(_Cluster, np.diff(stage.bounds[kept:]).tolist())
-                self._era, self._streamed = stage.era.first_stage, stage.clusters
+                self._partition, self._streamed = stage.partition.first_stage, stage.clusters
         self._step = step
         return self
 
@@ -99,7 +100,13 @@ class Clusters:
         self, n: int, draw: int, weights: list[int] | None = None, count: int | None = None
     ) -> DistributedRandomSampler:
         sampler = DistributedRandomSampler(
-            n, rank=0, world_size=1, weights=weights, num_draws=count, seed=self._course.seed, device="cpu"
+            n,
+            rank=0,
+            world_size=1,
+            weights=weights,
+            num_draws=count,
+            seed=self._curriculum.seed,
+            device="cpu",
         )
         sampler.set_epoch(draw)
         return sampler
@@ -107,10 +114,9 @@ class Clusters:
     def _ids(self, index: int) -> Array:
         cluster = self._clusters[index]
         if cluster.ids is None:
-            stream = self._course._stream()
-            era = stream.stage_at(self._step - 1).era
-            start, stop = era.bounds[index : index + 2].tolist()
-            with stream.backend.aside():
-                order = stream.order(era)
-                cluster.ids = np.arange(start, stop) if order is None else raw_array(order[start:stop].cpu())
+            with self._curriculum.using() as stream:
+                partition = stream.stage_at(self._step - 1).partition
+                start, stop = partition.bounds[index : index + 2].tolist()
+                ids = stream.ids(partition)
+                cluster.ids = np.arange(start, stop) if ids is None else raw_array(ids[start:stop].cpu())
         return cluster.ids

@@ -10,7 +10,8 @@ from typing import Any
 
 from gpusampler.deepspeed.run import Reader
 from gpusampler.deepspeed.sampler import DeepSpeedDataSampler
-from gpusampler.samplers.placement import Device
+from gpusampler.runtime.deliveries import Deliveries
+from gpusampler.runtime.placement import Device
 
 
 def initialize(*args: Any, device: Device = None, **kwargs: Any) -> Any:
@@ -44,22 +45,33 @@ def initialize(*args: Any, device: Device = None, **kwargs: Any) -> Any:
     return results
 
 
-class _Deliveries:
-    """The batches of a loader that reads `ahead`. The sampler moves on only as each is delivered."""
+class _Fetcher:
+    """The batch sampler of one pass of a loader. It reads ahead, and leaves the sampler where it is."""
 
-    def __init__(self, batches: Iterator[Any], sampler: DeepSpeedDataSampler, ahead: Reader) -> None:
-        self._batches, self._sampler, self._ahead = batches, sampler, ahead
-        self._left_at = self._place()
+    def __init__(self, sampler: DeepSpeedDataSampler) -> None:
+        self._reader = Reader(sampler._run, sampler._reader.position)
+        self.deliveries = Deliveries(self._reader.position)
 
-    def _place(self) -> tuple[int, int]:
-        return self._sampler._loads, self._sampler._reader.position
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.deliveries.fetch(self._reader, iter(lambda: self._reader.position, None))
+
+
+class _Delivering:
+    """A loader's batches. The sampler moves on only as each is delivered."""
+
+    def __init__(self, batches: Iterator[Any], sampler: DeepSpeedDataSampler, deliveries: Deliveries) -> None:
+        self._batches, self._sampler, self._deliveries = batches, sampler, deliveries
+        self._loads = sampler._loads
 
     @property
     def stale(self) -> bool:
         """Whether something else has moved the sampler, such as `load_checkpoint`."""
-        return self._place() != self._left_at
+        return (self._sampler._loads, self._sampler._reader.position) != (
+            self._loads,
+            self._deliveries.position,
+        )
 
-    def __iter__(self) -> _Deliveries:
+    def __iter__(self) -> _Delivering:
         return self
 
     def __next__(self) -> Any:
@@ -72,9 +84,9 @@ class _Deliveries:
         return batch
 
     def _advance(self) -> None:
-        reader = self._sampler._reader
-        reader.seek(min(reader.position + self._sampler._run.round, self._ahead.position))
-        self._left_at = self._place()
+        if self._deliveries.ahead:
+            self._deliveries.deliver()
+            self._sampler._reader.seek(self._deliveries.position)
 
 
 def _loader_class(device: Device) -> type:
@@ -94,14 +106,14 @@ def _loader_class(device: Device) -> type:
             if not (self.curriculum_learning_enabled and isinstance(sampler, DeepSpeedDataSampler)):
                 return super()._create_dataloader()
             self.data_iterator = None  # which stops the old workers before new ones start
-            ahead = Reader(sampler._run, sampler._reader.position)
-            with _swapped(self, "data_sampler", ahead):
+            fetcher = _Fetcher(sampler)
+            with _swapped(self, "data_sampler", fetcher):
                 loader = super()._create_dataloader()
-            self.data_iterator = _Deliveries(self.data_iterator, sampler, ahead)
+            self.data_iterator = _Delivering(self.data_iterator, sampler, fetcher.deliveries)
             return loader
 
         def __next__(self) -> Any:
-            if isinstance(self.data_iterator, _Deliveries) and self.data_iterator.stale:
+            if isinstance(self.data_iterator, _Delivering) and self.data_iterator.stale:
                 self._create_dataloader()
             return super().__next__()
 

@@ -16,7 +16,7 @@ from gpusampler.deepspeed.analyzer_files import newest
 from gpusampler.deepspeed.config import Config, MetricConfig
 from gpusampler.formats.indexed import IndexedFile
 from gpusampler.schedules import exact
-from gpusampler.streams.columns import Source
+from gpusampler.streams.columns import UserArray
 
 _SAMPLES, _VALUES = "index_to_sample_path", "index_to_metric_path"
 
@@ -38,8 +38,8 @@ class MetricIndex:
                 f"the dataset, is {n:,}; the files must come from analysing this very dataset"
             )
 
-    def source(self) -> Source:
-        return Source(self._label, as_vector(self._label, self.ids))
+    def array(self) -> UserArray:
+        return UserArray(self._label, as_vector(self._label, self.ids))
 
     def count(self, difficulty: Number) -> int:
         """Return how many of the ids a difficulty admits."""

@@ -1,4 +1,4 @@
-"""A run: the course cut off after `num_epochs`, and readers that hand out its micro-batches."""
+"""A run: the curriculum cut off after `num_epochs`, and readers that hand out its micro-batches."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpusampler.deepspeed.course import Course
-from gpusampler.samplers.readahead import Items
+from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
+from gpusampler.runtime.readahead import Items
 
 
 @dataclass
 class Run:
     """Positions count the samples of all ranks, and a partial micro-batch takes up those of a whole one."""
 
-    course: Course
+    curriculum: ConfiguredCurriculum
     total: int
     drop_last: bool
     pending: list[int] = field(default_factory=list)
-    """Ids from a checkpoint of DeepSpeed's, which stand in for the course's from `pending_start` on."""
+    """Ids from a checkpoint of DeepSpeed's, which stand in for the curriculum's from `pending_start` on."""
     pending_start: int = 0
 
     @property
     def round(self) -> int:
         """The samples in one micro-batch of all ranks."""
-        return self.course._round
+        return self.curriculum.batch.micro_batch
 
     def pending_from(self, position: int) -> list[int]:
         return self.pending[position - self.pending_start :]
@@ -35,11 +35,11 @@ class Run:
         """Return the ids of all ranks at some positions of one step."""
         offset = start - self.pending_start
         given = self.pending[offset : offset + stop - start]
-        return given + self.course.ids(start + len(given), stop)
+        return given + self.curriculum.ids(start + len(given), stop)
 
     def slice_of(self, length: int) -> tuple[int, int]:
         """Return this rank's part of a micro-batch of `length` samples."""
-        rank, ranks = self.course.rank, self.course.world_size
+        rank, ranks = self.curriculum.batch.rank, self.curriculum.batch.world_size
         return round(rank * length / ranks), round((rank + 1) * length / ranks)
 
     def micro_batches(self, position: int) -> Iterator[Items]:
@@ -50,10 +50,10 @@ class Run:
             yield [self._part(position, self.round)]
             position += self.round
         if position < whole:
-            yield from self.course.micro_batches(position, (whole - position) // self.round)
+            yield from self.curriculum.micro_batches(position, (whole - position) // self.round)
         if rest and position <= whole and not self.drop_last:
             # No loader can collate an empty batch, and a rank without one would leave the others waiting.
-            yield [self._part(whole, max(rest, self.course.world_size))]
+            yield [self._part(whole, max(rest, self.curriculum.batch.world_size))]
 
     def _part(self, position: int, length: int) -> list[int]:
         start, stop = self.slice_of(length)

@@ -16,13 +16,13 @@ from gpusampler.checks import Number
 from gpusampler.deepspeed import checkpoints
 from gpusampler.deepspeed.clusters import Clusters
 from gpusampler.deepspeed.config import load_config
-from gpusampler.deepspeed.course import Course
+from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
 from gpusampler.deepspeed.index_files import MetricIndex
 from gpusampler.deepspeed.run import Reader, Run
 from gpusampler.deepspeed.scheduler import CurriculumScheduler
-from gpusampler.samplers.base import MAX_BATCH
-from gpusampler.samplers.placement import Device
-from gpusampler.samplers.ranks import MAX_WORLD_SIZE, Ranks
+from gpusampler.runtime.global_batch import MAX_BATCH, GlobalBatch
+from gpusampler.runtime.placement import Device
+from gpusampler.runtime.ranks import MAX_WORLD_SIZE, Ranks
 from gpusampler.streams.base import MAX_SAMPLES
 
 
@@ -77,10 +77,9 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         self.global_rank = global_rank
         self.drop_last = checks.flag("drop_last", drop_last)
         ranks = Ranks(self.data_parallel_rank, size)
-        self._course = Course(
-            config, n, self.micro_batch_size, self.gradient_accumulation_steps, ranks, device
-        )
-        self._run = Run(self._course, total, self.drop_last)
+        batch = GlobalBatch.of(self.micro_batch_size, self.gradient_accumulation_steps, ranks)
+        self._curriculum = ConfiguredCurriculum(config, n, batch, device)
+        self._run = Run(self._curriculum, total, self.drop_last)
         self._reader = Reader(self._run)
         self._loads = 0
         self._start(0, 0)
@@ -89,7 +88,7 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         self._reader.seek(position)
         self._begun = step
         self._shown: tuple[int, dict[str, Number]] | None = None
-        self._by_hand = Clusters(self._course)
+        self._by_hand = Clusters(self._curriculum)
 
     def __len__(self) -> int:
         """The samples of all ranks in all epochs, as in DeepSpeed; not the number of batches."""
@@ -101,12 +100,12 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
     @property
     def device(self) -> torch.device:
         """Where indices are drawn."""
-        return self._course.device
+        return self._curriculum.placement.stream.backend.device
 
     @property
     def backend(self) -> str:
         """`"cuda"`, `"native"` or `"numpy"`. All give the same indices."""
-        return self._course.backend
+        return self._curriculum.placement.stream.backend.name
 
     @property
     def total_samples(self) -> int:
@@ -114,7 +113,7 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
 
     @property
     def global_batch_size(self) -> int:
-        return self._course._step_size
+        return self._curriculum.batch.size
 
     @property
     def consumed_samples(self) -> int:
@@ -141,11 +140,11 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
     @property
     def curriculum_schedulers(self) -> dict[str, CurriculumScheduler]:
         """Each metric's scheduler, brought up to `curriculum_step`. A fixed one only reports."""
-        course, reached = self._course, self._reached()
-        for name, scheduler in course.schedulers.items():
-            if name not in course.custom:
+        curriculum, reached = self._curriculum, self._reached()
+        for name, scheduler in curriculum.schedulers.items():
+            if name not in curriculum.custom:
                 scheduler.set_current_difficulty(reached.get(name, scheduler.state["min_difficulty"]))
-        return course.schedulers
+        return curriculum.schedulers
 
     @property
     def data_cluster_sizes(self) -> list[int]:
@@ -167,7 +166,7 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         if not isinstance(schedule_func_dict, Mapping):
             found = type(schedule_func_dict).__name__
             raise TypeError(f"schedule_func_dict must be a dict of functions by metric; found {found}")
-        schedulers = self._course.schedulers
+        schedulers = self._curriculum.schedulers
         custom = [name for name, each in schedulers.items() if each.state["schedule_type"] == "custom"]
         for name, function in schedule_func_dict.items():
             if name in custom:
@@ -182,7 +181,7 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         """Return the place after the latest micro-batch. It is plain data, and equal on all ranks."""
         position, step = self._reader.position, self.curriculum_step
         return {
-            **self._course.state_at(position),
+            **self._curriculum.state_at(position),
             "pending": self._run.pending_from(position),
             "consumed_samples": self.consumed_samples,
             "curriculum_step": step,
@@ -235,7 +234,7 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         was set by hand, become one for the three methods below. No previous difficulties admit nothing.
         """
         new = self._admitted("current_difficulties", self.current_difficulties)
-        if previous_difficulties and self._course.indexes:
+        if previous_difficulties and self._curriculum.indexes:
             new &= ~self._admitted("previous_difficulties", previous_difficulties)
         self._clusters().add(new)
         return np.flatnonzero(new)
@@ -253,24 +252,24 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         return self._clusters().take(cidx, num_samples)
 
     def _reached(self) -> dict[str, Number]:
-        """Return the difficulties at `curriculum_step`. The course's steps count from 0, one below it."""
+        """Return the difficulties at `curriculum_step`. The curriculum's steps count from 0, one below it."""
         step = self.curriculum_step
-        return self._course.difficulties(step - 1) if step else {}
+        return self._curriculum.difficulties(step - 1) if step else {}
 
     def _clusters(self) -> Clusters:
         return self._by_hand.at(self.curriculum_step)
 
     def _index(self, metric: str) -> MetricIndex:
-        if metric not in self._course.indexes:
+        if metric not in self._curriculum.indexes:
             raise ValueError(
-                f"metric must be one with index files, of {list(self._course.indexes)}; found {metric!r}"
+                f"metric must be one with index files, of {list(self._curriculum.indexes)}; found {metric!r}"
             )
-        return self._course.indexes[metric]
+        return self._curriculum.indexes[metric]
 
     def _admitted(self, name: str, difficulties: Mapping[str, Number]) -> Array:
         """Return a mask of the samples that pass all metrics."""
         mask = np.ones(self.one_epoch_total_samples, bool)
-        for metric, index in self._course.indexes.items():
+        for metric, index in self._curriculum.indexes.items():
             if metric not in difficulties:
                 raise ValueError(f"{name} must have the metric {metric!r}; found {difficulties!r}")
             difficulty = checks.number(f"{name}[{metric!r}]", difficulties[metric], finite=False)

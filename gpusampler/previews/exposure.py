@@ -1,23 +1,20 @@
 """How often each sample will be drawn, from the windows' quotas or from the weights.
 
 Members of a cluster fare alike, so the work is O(clusters) a stage and one pass over the ids,
-however long the run is. Eras draw independently: their views add up and their misses multiply.
+however long the run is. Partitions draw independently: their views add up and their misses multiply.
 """
 
 from __future__ import annotations
 
-import bisect
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from gpusampler.backends.base import Array, raw_array
 from gpusampler.streams.curriculum import CurriculumStream
-from gpusampler.streams.pools import Pools, PrefixPools, Stage
+from gpusampler.streams.stages import Stage
 from gpusampler.streams.windows import Window
 
 _RARE = 1e-4  # below this chance a draw, exp(-views) is within 2e-5 of the chance of never being drawn
@@ -45,7 +42,7 @@ class Exposure(NamedTuple):
 
 def spans_of(stream: CurriculumStream, positions: int) -> list[Span]:
     """Return the stages that the first `positions` of a stream go through."""
-    starts = [start for stage in stream.stages if (start := stage.step * stream.pace.step_size) < positions]
+    starts = [start for stage in stream.stages if (start := stage.step * stream.layout.step_size) < positions]
     return list(map(Span, stream.stages, starts, [*starts[1:], positions]))
 
 
@@ -53,28 +50,23 @@ def expose(
     stream: CurriculumStream, spans: Sequence[Span], n: int, seed: int, weights: Array | None
 ) -> Exposure:
     """Return the exposure of the `n` samples of a stream on the CPU."""
-    eras = [list(group) for _, group in itertools.groupby(spans, lambda span: span.stage.era)]
-    grid = _Grid.of(stream, spans, len(eras)) if weights is None else None
-    count = n if grid is None else math.prod(grid.shape)
-    views, never, admitted = np.zeros(count), np.ones(count), np.zeros(count, bool)
+    partitions = [list(group) for _, group in itertools.groupby(spans, lambda span: span.stage.partition)]
+    views, never, admitted = np.zeros(n), np.ones(n), np.zeros(n, bool)
     exact = False
-    for era in eras:
-        ids, sizes = _samples(stream, era[-1].stage) if grid is None else grid.cells(era)
+    for served in partitions:
+        ids, sizes = _samples(stream, served[-1].stage)
         if weights is None:
-            own_views, own_never, exact = _by_cluster(stream, era, seed)
+            own_views, own_never, exact = _by_cluster(stream, served, seed)
             own_views, own_never = np.repeat(own_views, sizes), np.repeat(own_never, sizes)
         else:
-            own_views, own_never = _by_weight(era, weights[ids].astype(np.float64, copy=False))
-        if era is not eras[0]:
+            own_views, own_never = _by_weight(served, weights[ids].astype(np.float64, copy=False))
+        if served is not partitions[0]:
             own_views += views[ids]
             own_never *= never[ids]
         views[ids], never[ids], admitted[ids] = own_views, own_never, True
-    if grid is not None:
-        cells = grid.locate()
-        views, never, admitted = views[cells], never[cells], admitted[cells]
     if weights is not None:
         by_chance = "weighted draws are independent"
-    elif len(eras) > 1:
+    elif len(partitions) > 1:
         by_chance = "the pool is shuffled afresh when samples leave it"
     else:
         by_chance = "" if exact else "the run ends part of the way through a shuffle"
@@ -83,66 +75,19 @@ def expose(
 
 def _samples(stream: CurriculumStream, stage: Stage) -> tuple[Array, Array]:
     """Return the ids in a stage's pool, cluster by cluster, and how many each cluster has."""
-    order = stream.order(stage.era)
+    order = stream.ids(stage.partition)
     ids = np.arange(stage.size) if order is None else raw_array(order)[: stage.size].astype(np.intp)
     return ids, np.diff(stage.bounds)
 
 
-class _Grid:
-    """The samples between the same two levels of every metric are a cell, and fare alike in all eras.
-
-    Working on cells spares a falling curriculum, which has many eras, a pass over the samples for each.
-    """
-
-    def __init__(self, pools: Pools, levels: list[list[int]]) -> None:
-        self._pools = pools
-        self._levels = levels
-        self.shape = tuple(len(own) + 1 for own in levels)
-
-    @classmethod
-    def of(cls, stream: CurriculumStream, spans: Sequence[Span], eras: int) -> _Grid | None:
-        """Return a grid if it would be less work than the samples themselves."""
-        pools = stream._pools
-        if eras == 1 or isinstance(pools, PrefixPools):
-            return None
-        grid = cls(
-            pools, [sorted(set(own)) for own in zip(*(_levels(span.stage) for span in spans), strict=True)]
-        )
-        return grid if math.prod(grid.shape) * len(spans) <= pools.n * eras else None
-
-    def cells(self, era: Sequence[Span]) -> tuple[Array, Array]:
-        """Like `_samples`, for the cells in an era's last pool."""
-        taken, clusters = np.zeros(self.shape, bool), []
-        for span in era:
-            ends = map(bisect.bisect_right, self._levels, _levels(span.stage))
-            before = taken.copy()
-            taken[tuple(map(slice, ends))] = True
-            clusters.append(np.flatnonzero(taken > before))
-        return np.concatenate(clusters), np.array([len(cluster) for cluster in clusters])
-
-    def locate(self) -> Array:
-        """Return each sample's cell."""
-        backend, places = self._pools.backend, []
-        for criterion, levels in zip(self._pools.criteria, self._levels, strict=True):
-            place = backend.zeros(self._pools.n, torch.int16)
-            criterion.unlock(backend, place, levels)
-            places.append(raw_array(place))
-        return np.asarray(np.ravel_multi_index(places, self.shape))
-
-
-def _levels(stage: Stage) -> tuple[int, ...]:
-    """Return a level of each metric at which the pool is a stage's."""
-    return stage.era.levels[bisect.bisect_left(stage.era.ends, stage.size)]
-
-
-def _by_cluster(stream: CurriculumStream, era: Sequence[Span], seed: int) -> tuple[Array, Array, bool]:
+def _by_cluster(stream: CurriculumStream, served: Sequence[Span], seed: int) -> tuple[Array, Array, bool]:
     """Return the mean views of each cluster, the share of it never seen, and whether that is exact."""
-    last, epoch = era[-1], stream.pace.step_size * stream.pace.steps_per_epoch
+    last, epoch = served[-1], stream.layout.step_size * stream.layout.steps_per_epoch
     sizes = np.diff(last.stage.bounds)
     passes, drawn = np.zeros(len(sizes)), np.zeros(len(sizes), np.int64)
     # Up to its last piece, what a stage did not give by quota it gave in whole windows.
     piece = max(last.start, (last.stop - 1) // epoch * epoch)
-    for stage, start, stop in [*era[:-1], last._replace(stop=piece)]:
+    for stage, start, stop in [*served[:-1], last._replace(stop=piece)]:
         if start < stop:
             before = int(drawn.sum())
             drawn[: stage.clusters] = stream.windows.drawn_before(seed, stop)
@@ -169,13 +114,13 @@ def _through(window: Window, length: int, sizes: Array, unseen: Array) -> tuple[
     return reached * quotas / sizes, (unseen - reached * fresh) * (1 - reached * (quotas - fresh) / sizes)
 
 
-def _by_weight(era: Sequence[Span], weights: Array) -> tuple[Array, Array]:
-    """Return the views and the chance of none for an era's weights, which are in the order of its ids."""
+def _by_weight(served: Sequence[Span], weights: Array) -> tuple[Array, Array]:
+    """Return the views and the chance of none for a partition's weights, given in the order of its ids."""
     if weights.max() > 2.0**960:  # their sum could overflow
         weights = weights * 2.0**-64
-    bounds = era[-1].stage.bounds
+    bounds = served[-1].stage.bounds
     totals = np.add.reduceat(weights, bounds[:-1]).cumsum()
-    lengths = np.array([span.stop - span.start for span in era], np.float64)
+    lengths = np.array([span.stop - span.start for span in served], np.float64)
     views, never = np.empty_like(weights), np.empty_like(weights)
     for cluster, (low, high) in enumerate(itertools.pairwise(bounds)):
         # A sample's chance a draw is highest in the stage that admits it, and thins out as others join.

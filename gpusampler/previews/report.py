@@ -15,11 +15,11 @@ from gpusampler.previews import plots, text
 from gpusampler.previews.exposure import expose, spans_of
 from gpusampler.previews.profiles import Curve, Profile, changes_in, on_host, steps_needed
 from gpusampler.previews.run import Run
-from gpusampler.samplers.curriculum import CurriculumSampler, Metric, _named
-from gpusampler.samplers.ranks import Ranks
+from gpusampler.runtime.ranks import Ranks
+from gpusampler.samplers.curriculum import CurriculumSampler
+from gpusampler.samplers.metrics import Metric, named_metrics
 from gpusampler.schedules import Schedule, is_fixed
 from gpusampler.streams.base import MAX_POSITION
-from gpusampler.streams.curriculum import CurriculumStream
 
 
 class Preview:
@@ -86,7 +86,7 @@ def preview(
             "metrics must be a Metric or a dict of them; found a CurriculumSampler, which keeps no metric "
             "values, so pass preview the arguments that it was built with"
         )
-    named = _named(metrics)
+    named = named_metrics(metrics)
     schedules = {name: _fixed(name, metric) for name, metric in named.items()}
     weights = None if weights is None else as_vector("weights", weights)
     sampler = CurriculumSampler(
@@ -101,9 +101,8 @@ def preview(
         seed=seed,
         device="cpu",
     )
-    stream = sampler._stream()
-    assert isinstance(stream, CurriculumStream)
-    step_size = stream.pace.step_size
+    stream = sampler._scheduled.placement.stream
+    step_size = stream.layout.step_size
     if steps is None:
         steps = steps_needed(schedules.values(), sampler.steps_per_epoch)
     steps = checks.integer("steps", steps, 1, MAX_POSITION // step_size)

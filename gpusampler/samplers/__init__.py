@@ -1,1 +1,1 @@
-"""What users build. Iteration, read-ahead, ranks, devices and state each exist once, for all samplers."""
+"""What users build. Each class checks its arguments, and hands an order to the runtime."""

@@ -4,44 +4,27 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gpusampler import checks
 from gpusampler.arrays import as_vector
-from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
-from gpusampler.samplers import state as states
-from gpusampler.samplers.cursor import Place
-from gpusampler.samplers.index import weights_source
-from gpusampler.samplers.placement import Device, Placement
-from gpusampler.samplers.ranks import Ranks
-from gpusampler.samplers.readahead import Items
-from gpusampler.samplers.stepped import SteppedSampler
+from gpusampler.runtime import state as states
+from gpusampler.runtime.cursor import Place
+from gpusampler.runtime.placement import Device, Placement
+from gpusampler.runtime.ranks import Ranks
+from gpusampler.runtime.readahead import Items
+from gpusampler.runtime.stepped import FixedBatchSampler
+from gpusampler.samplers.index import weights_array
 from gpusampler.streams.base import MAX_POSITION
-from gpusampler.streams.columns import Column, Source, summarize
-from gpusampler.streams.sum_tree import PADDING, SumTree
-from gpusampler.streams.weighted import require_positive
+from gpusampler.streams.columns import Column, UserArray, summarize
+from gpusampler.streams.sum_tree import PADDING, PriorityOrder, SumTree
 
 
-@dataclass
-class _Recipe:
-    seed: int
-    bytes_a_sample = 9
-
-    def check(self, backend: Backend, columns: list[Column]) -> None:
-        require_positive(columns[0])
-
-    def build(self, backend: Backend, columns: list[Column]) -> SumTree:
-        self.check(backend, columns)
-        return SumTree(backend, columns[0], self.seed)
-
-
-class PrioritySampler(SteppedSampler):
+class PrioritySampler(FixedBatchSampler):
     """Draws with replacement from weights that `update` changes: hard examples, or prioritised replay.
 
     `sample`, `update` and `probabilities` run on the current CUDA stream, never wait for it, and can be
@@ -69,15 +52,17 @@ class PrioritySampler(SteppedSampler):
         seed: int = 0,
         device: Device = None,
     ) -> None:
-        source = Source("weights", as_vector("weights", weights), weights=True)
+        array = UserArray("weights", as_vector("weights", weights), weights=True)
         ranks = Ranks.find(rank, world_size, group)
-        super().__init__(len(source.data), batch_size, grad_accum_steps, steps_per_epoch, ranks, seed)
-        self._placement = Placement(device, [source], _Recipe(self.seed), live=True)
+        super().__init__(len(array.data), batch_size, grad_accum_steps, steps_per_epoch, ranks, seed)
+        self._placement = Placement(device, PriorityOrder(array, self.seed))
 
     def sample(self) -> Tensor:
         """Return this rank's next batch, as int64 on the device."""
         self._ranks.confirm()
-        return self._placement.stream.draw(self._batch_size, self.rank * self._batch_size, self._round)
+        return self._placement.stream.draw(
+            self.batch_size, self.rank * self.batch_size, self._batch.micro_batch
+        )
 
     def update(self, indices: Any, weights: Any) -> None:
         """Set the weights of some samples, to their losses, say.
@@ -110,17 +95,10 @@ class PrioritySampler(SteppedSampler):
 
     def _gather(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return all ranks' entries in rank order, from one collective."""
-        group = self._ranks.collective_group("update()")
-        if (dist.get_rank(group), dist.get_world_size(group)) != (self.rank, self.world_size):
-            raise ValueError(
-                f"update() must be able to reach the sampler's {self.world_size} ranks, in order; "
-                "build it with group= in place of rank and world_size"
-            )
-        own = ids.new_full((2, max(len(ids), self._batch_size)), PADDING)
+        own = ids.new_full((2, max(len(ids), self.batch_size)), PADDING)
         own[0, : len(ids)].copy_(ids)
         own[1, : len(ids)].view(torch.float64).copy_(weights)
-        everyone = own.new_empty((self.world_size, *own.shape))
-        dist.all_gather(list(everyone.unbind()), own, group=group)
+        everyone = self._ranks.gather("update()", own)
         return everyone[:, 0].contiguous().view(-1), everyone[:, 1].contiguous().view(-1).view(torch.float64)
 
     def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
@@ -133,10 +111,11 @@ class PrioritySampler(SteppedSampler):
 
     def _report(self) -> int:
         """Warn of what the device has counted since the last time, and return its position. Waits."""
-        counters = self._placement.stream.counters
-        found: list[int] = counters.tolist()
-        if found[sig.BAD_ENTRIES] or found[sig.UNIFORM_DRAWS]:
-            counters[sig.BAD_ENTRIES :].zero_()
+        tree = self._placement.stream
+        with tree.lock:
+            found: list[int] = tree.counters.tolist()
+            if found[sig.BAD_ENTRIES] or found[sig.UNIFORM_DRAWS]:
+                tree.counters[sig.BAD_ENTRIES :].zero_()
         if bad := found[sig.BAD_ENTRIES]:
             warnings.warn(
                 f"update() skipped {bad} entries whose weight was NaN, infinite or negative, or whose "
@@ -147,21 +126,27 @@ class PrioritySampler(SteppedSampler):
             warnings.warn(f"{uniform} batches were drawn uniformly, as all weights were zero", stacklevel=3)
         return found[sig.POSITION]
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state, which holds a float64 copy of the weights on the CPU. Waits for the device."""
-        drawn, weights = self._report(), self._placement.stream.weights()
-        return {**super().state_dict(), "drawn": drawn, "weights": weights.cpu()}
+    def _state_at(self, place: Place, steered: bool) -> dict[str, Any]:
+        """The state holds a float64 copy of the weights on the CPU, so this waits for the device."""
+        tree = self._placement.stream
+        with tree.lock:
+            drawn, weights = self._report() - self._cursor.ahead * self._batch.micro_batch, tree.weights()
+        return {**super()._state_at(place, steered), "drawn": drawn, "weights": weights.cpu()}
 
-    def _restore(self, state: Mapping[str, Any], place: Place) -> None:
-        super()._restore(state, place)
+    def _take_back(self, batches: int) -> None:
+        self._placement.stream.move(-batches * self._batch.micro_batch)
+
+    def _restore(self, state: Mapping[str, Any]) -> tuple[Place, bool]:
+        place, steered = super()._restore(state)
         drawn = checks.integer("state['drawn']", states.field(state, "drawn"), 0, MAX_POSITION)
-        self._check_micro_batches(drawn)
+        self._batch.check_boundary(drawn)
         if not isinstance(weights := states.field(state, "weights"), Tensor):
             raise TypeError(f"state['weights'] must be a tensor; found {type(weights).__name__}")
         tree = self._placement.stream
-        column = Column.load(tree.backend, weights_source(weights, self._n))
+        column = Column.load(tree.backend, weights_array(weights, self._n))
         self._report()
         tree.reset(column.values, place.seed, drawn)
+        return place, steered
 
     def _agreement(self) -> dict[str, Any]:
         tree = self._placement.stream

@@ -1,14 +1,13 @@
-"""What all streams share: their interface, a rank's share of positions, and random keys."""
+"""What all streams build on: limits, random keys, and a rank's slice of the positions."""
 
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 
 VERSION = 1
@@ -31,6 +30,7 @@ class Purpose(IntEnum):
     QUOTA = 5
     TIE = 6
     PRIORITY = 7
+    WAIT = 8
 
     def domain(self, number: int = 0) -> int:
         return self << 56 | number
@@ -52,7 +52,7 @@ def id_dtype(n: int) -> torch.dtype:
     return torch.int32 if n < NARROW_IDS else torch.int64
 
 
-class Share(NamedTuple):
+class RankSlice(NamedTuple):
     """The positions of one rank: `run` in a row from `origin`, and again every `stride`.
 
     `out[i]` of a draw is for the rank's position number `skip + i`.
@@ -67,25 +67,15 @@ class Share(NamedTuple):
         runs, within = divmod(self.skip + i, self.run)
         return self.origin + runs * self.stride + within
 
-    def split(self, out: Tensor, start: int, stop: int) -> tuple[Tensor, Share]:
-        """Return the part of a draw whose positions are from `start` to before `stop`, and its share."""
+    def split(self, out: Tensor, start: int, stop: int) -> tuple[Tensor, RankSlice]:
+        """Return the part of a draw whose positions are from `start` to before `stop`, and its slice."""
         first, end = (min(max(self._before(bound) - self.skip, 0), out.numel()) for bound in (start, stop))
         return (out if end - first == out.numel() else out[first:end]), self._replace(skip=self.skip + first)
 
-    def for_kernel(self, zero: int = 0) -> sig.Share:
+    def for_kernel(self, zero: int = 0) -> sig.RankSlice:
         """Return the kernel argument, with positions counted from `zero`."""
-        return sig.Share(self.skip, self.origin - zero, sig.Divisor.of(self.run), self.stride)
+        return sig.RankSlice(self.skip, self.origin - zero, sig.Divisor.of(self.run), self.stride)
 
     def _before(self, position: int) -> int:
         runs, within = divmod(max(position - self.origin, 0), self.stride)
         return runs * self.run + min(within, self.run)
-
-
-class Stream(Protocol):
-    backend: Backend
-
-    def fill(self, out: Tensor, seed: int, epoch: int, share: Share) -> None:
-        """Write the indices at a rank's positions, without waiting for the device.
-
-        Streams that go on from epoch to epoch count positions from the first, and ignore `epoch`.
-        """

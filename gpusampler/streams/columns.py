@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from gpusampler.backends import signatures as sig
 from gpusampler.checks import Number
 
 
-class Source(NamedTuple):
+class UserArray(NamedTuple):
     """An array as the user gave it. `name` is for errors. Weights are read as doubles, and checked."""
 
     name: str
@@ -31,16 +32,16 @@ class Column(NamedTuple):
     digest: int
 
     @classmethod
-    def load(cls, backend: Backend, source: Source) -> Column:
+    def load(cls, backend: Backend, array: UserArray) -> Column:
         """Move an array to the device, and check it. Waits for the device."""
-        values = sig.Values.of(backend.take(source.data), real=source.weights)
-        column = cls(source.name, values, *summarize(backend, values, len(source.data)))
+        values = sig.Values.of(backend.take(array.data), real=array.weights)
+        column = cls(array.name, values, *summarize(backend, values, len(array.data)))
         largest = max(-column.least, column.most)
-        if source.weights and (column.least < 0 or largest >= sig.INFINITE_KEY):
-            weights = source.data.double()
-            _refuse(source, "be finite and not negative", ~(weights.isfinite() & (weights >= 0)))
+        if array.weights and (column.least < 0 or largest >= sig.INFINITE_KEY):
+            weights = array.data.double()
+            _refuse(array, "be finite and not negative", ~(weights.isfinite() & (weights >= 0)))
         if column.is_float and largest > sig.INFINITE_KEY:
-            _refuse(source, "not hold NaN", source.data.isnan())
+            _refuse(array, "not hold NaN", array.data.isnan())
         return column
 
     @property
@@ -62,6 +63,27 @@ class Column(NamedTuple):
         return self._replace(values=self.values._replace(data=backend.copy(self.values.data)))
 
 
+class Loading:
+    """Brings an order's arrays to a backend. `seen` keeps each one's digest and largest value, by name."""
+
+    def __init__(self, backend: Backend, seen: dict[str, tuple[int, Number]]) -> None:
+        self.backend = backend
+        self._seen = seen
+
+    def column(self, array: UserArray) -> Column:
+        """Return an array's column. It is refused if it is not what an earlier loading saw."""
+        column = Column.load(self.backend, array)
+        if array.weights and column.most == 0:
+            raise ValueError(f"{array.name} must have a positive entry; found only zeros")
+        summary = column.digest, column.value_of(column.most)
+        if self._seen.setdefault(array.name, summary) != summary:
+            raise RuntimeError(f"{array.name} changed after the sampler was built; pass it a copy")
+        return column
+
+    def columns(self, arrays: Sequence[UserArray]) -> list[Column]:
+        return [self.column(array) for array in arrays]
+
+
 def key_of_float(value: float) -> int:
     magnitude: int = struct.unpack("q", struct.pack("d", abs(value)))[0]
     return -magnitude if value < 0 else magnitude
@@ -77,6 +99,6 @@ def summarize(backend: Backend, values: sig.Values, n: int) -> tuple[int, int, i
     return least, most, digest & sig.MASK
 
 
-def _refuse(source: Source, rule: str, bad: Tensor) -> None:
+def _refuse(array: UserArray, rule: str, bad: Tensor) -> None:
     index = int(bad.view(torch.uint8).argmax())
-    raise ValueError(f"{source.name} must {rule}; found {source.data[index].item()} at index {index}")
+    raise ValueError(f"{array.name} must {rule}; found {array.data[index].item()} at index {index}")

@@ -18,7 +18,7 @@ from gpusampler.checks import Number
 from gpusampler.schedules import exact
 from gpusampler.streams import percentiles
 from gpusampler.streams.base import id_dtype
-from gpusampler.streams.columns import Column, Source, key_of_float
+from gpusampler.streams.columns import Column, UserArray, key_of_float
 from gpusampler.streams.percentiles import Cutoff
 
 
@@ -97,6 +97,9 @@ class ByPercentile(Criterion):
         return [self._known[level] for level in levels]
 
 
+CRITERIA: dict[str, type[ByValue | ByPercentile]] = {"value": ByValue, "percentile": ByPercentile}
+
+
 def places_of(backend: Backend, ids: Column) -> Column:
     """Return where each id stands in a list of them, counted from 1. Waits for the device.
 
@@ -115,7 +118,7 @@ def check_permutation(backend: Backend, ids: Column) -> None:
 
 
 def _without_gaps(backend: Backend, ids: Column, by_id: Tensor) -> Column:
-    column = Column.load(backend, Source(ids.name, by_id))
+    column = Column.load(backend, UserArray(ids.name, by_id))
     if column.least == 0:
         missing = int(np.argmin(raw_array(by_id.cpu())))
         raise ValueError(f"{ids.name} must list each id from 0 to {ids.n - 1} once; {missing} is missing")

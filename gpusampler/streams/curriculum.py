@@ -1,32 +1,35 @@
-"""The curriculum's streams: cluster by cluster without replacement, or by weight with it."""
+"""The curriculum's order: cluster by cluster without replacement, or by weight with it."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
-from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
+from gpusampler.checks import Number
 from gpusampler.streams import weighted
-from gpusampler.streams.base import MAX_POSITION, Share, id_dtype
-from gpusampler.streams.columns import Column, summarize
-from gpusampler.streams.criteria import ByValue, check_permutation, places_of
-from gpusampler.streams.pools import MAX_LEG, Change, Era, Pools, PrefixPools, Stage, stage_index
+from gpusampler.streams.base import MAX_POSITION, RankSlice
+from gpusampler.streams.columns import Column, Loading, UserArray, summarize
+from gpusampler.streams.criteria import CRITERIA
+from gpusampler.streams.order import Order
+from gpusampler.streams.pools import MAX_STAGES, Pools, starts_and_falls
 from gpusampler.streams.staged import StagedStream
+from gpusampler.streams.stages import Change, Partition, Stage, stage_index
 from gpusampler.streams.weighted import WeightTable
-from gpusampler.streams.windows import Pace
+from gpusampler.streams.windows import StepLayout
 
 _MEAN_WEIGHT_BITS = 20  # a pool whose scaled weights average less than this gets a scale of its own
 
 
 class CurriculumStream(StagedStream):
-    def __init__(self, pools: Pools, pace: Pace, changes: Sequence[Change]) -> None:
-        super().__init__(pools.backend, pace)
+    def __init__(self, pools: Pools, layout: StepLayout, changes: Sequence[Change]) -> None:
+        super().__init__(pools.backend, layout)
         self._pools = pools
-        pools.growing = pace.feedback
+        pools.growing = layout.feedback
         self.follow(changes)
         pools.settle()
 
@@ -34,53 +37,35 @@ class CurriculumStream(StagedStream):
         self._pools.clear()
         return self._pools.stages
 
-    def _extend(self, changes: Sequence[Change]) -> None:
-        self._pools.extend(changes, limit=None if self.pace.feedback else MAX_LEG)
+    def _add_stages(self, changes: Sequence[Change]) -> None:
+        self._pools.extend(changes, limit=None if self.layout.feedback else MAX_STAGES)
 
-    def order(self, era: Era) -> Tensor | None:
-        return self._pools.order(era)
+    def ids(self, partition: Partition) -> Tensor | None:
+        return self._pools.ids(partition)
 
     def pool(self, step: int) -> Tensor:
         """Return the eligible ids, ascending."""
         stage = self.stage_at(step)
-        order = self.order(stage.era)
+        order = self.ids(stage.partition)
         if order is not None:
             return self.backend.sorted_ids(order[: stage.size])
         ids = self.backend.empty(stage.size)
-        self.backend.launch(sig.Positions(ids, Share(0, 1, 1).for_kernel()), stage.size)
+        self.backend.launch(sig.Positions(ids, RankSlice(0, 1, 1).for_kernel()), stage.size)
         return ids
 
 
-def sorted_pools(backend: Backend, n: int, orders: Sequence[Column]) -> Pools:
-    """Return the pools of metrics that arrive as lists of all ids, easiest first.
-
-    A difficulty is then how many of them are admitted. With no metrics, all always are.
-    """
-    if len(orders) > 1:
-        return Pools(backend, n, [ByValue(places_of(backend, ids)) for ids in orders])
-    if not orders:
-        return PrefixPools(backend, n, [], None)
-    check_permutation(backend, orders[0])
-    ids, dtype = orders[0].values.data, id_dtype(n)
-    order = backend.copy(ids).view(dtype) if ids.element_size() == dtype.itemsize else ids.to(dtype)
-    # Prefixes need no places, only their range.
-    places = Column(orders[0].name, sig.Values.of(order), least=1, most=n, digest=0)
-    return PrefixPools(backend, n, [ByValue(places)], order)
-
-
 class WeightedCurriculumStream(CurriculumStream):
-    """Every pool is a prefix of its era's ids, so one table of running sums serves them all.
+    """Every pool is a prefix of its partition's ids, so one table of running sums serves them all.
 
     A pool whose weights are faint beside the others' would lose its proportions to rounding on their
     scale, so it has a scale and a table of its own.
     """
 
-    def __init__(self, pools: Pools, pace: Pace, changes: Sequence[Change], weights: Column) -> None:
-        weighted.require_positive(weights)
+    def __init__(self, pools: Pools, layout: StepLayout, changes: Sequence[Change], weights: Column) -> None:
         self._weights: Column | None = weights
         self._power, _ = weighted.choose_scale(pools.backend, weights.values, weights.n, weights.most)
-        super().__init__(pools, pace, changes)
-        if pace.feedback or len({table for table, _ in self._scales}) > 1:
+        super().__init__(pools, layout, changes)
+        if layout.feedback or len({table for table, _ in self._scales}) > 1:
             self._weights = weights.owned(self.backend)
         else:
             self._table(self._scales[0][0])
@@ -93,14 +78,14 @@ class WeightedCurriculumStream(CurriculumStream):
         self._built: tuple[int, WeightTable] | None = None
         return super()._clear()
 
-    def _extend(self, changes: Sequence[Change]) -> None:
-        super()._extend(changes)
+    def _add_stages(self, changes: Sequence[Change]) -> None:
+        super()._add_stages(changes)
         new = range(len(self._scales), len(self.stages))
-        for _, indices in itertools.groupby(new, key=lambda i: self.stages[i].era):
+        for _, indices in itertools.groupby(new, key=lambda i: self.stages[i].partition):
             self._scale_stages(list(indices))
 
     def _scale_stages(self, indices: list[int]) -> None:
-        """Find the totals of new stages of one era. Waits for the device."""
+        """Find the totals of new stages of one partition. Waits for the device."""
         last = self.stages[indices[-1]]
         self._built = None
         sums = self.backend.empty(last.size)
@@ -126,7 +111,7 @@ class WeightedCurriculumStream(CurriculumStream):
 
     def _values(self, stage: Stage) -> sig.Values:
         assert self._weights is not None
-        return self._weights.values._replace(ids=sig.Ids.of(self.order(stage.era)))
+        return self._weights.values.of_ids(self.ids(stage.partition))
 
     def _table(self, index: int) -> WeightTable:
         built = self._built
@@ -139,11 +124,59 @@ class WeightedCurriculumStream(CurriculumStream):
             self._built = built = index, table
         return built[1]
 
-    def fill(self, out: Tensor, seed: int, epoch: int, share: Share) -> None:
-        step_size, stages = self.pace.step_size, self.stages
-        first, last = (stage_index(stages, share.position(i) // step_size) for i in (0, out.numel() - 1))
+    def fill(self, out: Tensor, seed: int, epoch: int, rank_slice: RankSlice) -> None:
+        step_size, stages = self.layout.step_size, self.stages
+        first, last = (stage_index(stages, rank_slice.position(i) // step_size) for i in (0, out.numel() - 1))
         for i in range(first, last + 1):
             stop = stages[i + 1].step * step_size if i < last else 2 * MAX_POSITION
-            part, own = share.split(out, stages[i].step * step_size, stop)
+            part, own = rank_slice.split(out, stages[i].step * step_size, stop)
             table, total = self._scales[i]
-            self._table(table).fill(self.backend, part, seed, 0, own, total, self.order(stages[i].era))
+            self._table(table).fill(self.backend, part, seed, 0, own, total, self.ids(stages[i].partition))
+
+
+@dataclass(frozen=True)
+class CurriculumOrder(Order[CurriculumStream]):
+    """Draws from the samples that all metrics admit. `by` names the criterion of each metric.
+
+    With feedback there are no `changes` yet, but `ahead` has those of each metric that is fixed.
+    """
+
+    metrics: Sequence[UserArray]
+    layout: StepLayout
+    changes: Sequence[Change]
+    by: Sequence[str] = ()
+    ahead: Sequence[Sequence[tuple[int, Number]]] = ()
+    weights: UserArray | None = None
+
+    @property
+    def arrays(self) -> Sequence[UserArray]:
+        return [*self.metrics, self.weights] if self.weights else self.metrics
+
+    @property
+    def bytes_a_sample(self) -> int:
+        return 15 if self.weights else 7
+
+    def pools(self, loading: Loading) -> Pools:
+        """Return the metrics' pools, with no stage yet."""
+        criteria = [
+            CRITERIA[by](loading.column(each)) for by, each in zip(self.by, self.metrics, strict=True)
+        ]
+        for criterion, changes in zip(criteria, self.ahead, strict=False):
+            for step, difficulty in changes:
+                criterion.level(difficulty, step)
+        return Pools(loading.backend, len(self.metrics[0].data), criteria)
+
+    def bind(self, loading: Loading) -> CurriculumStream:
+        pools = self.pools(loading)
+        if self.weights:
+            return WeightedCurriculumStream(pools, self.layout, self.changes, loading.column(self.weights))
+        return CurriculumStream(pools, self.layout, self.changes)
+
+    def check(self, loading: Loading) -> None:
+        """Only the first pool, or one after a fall, can be empty or weigh nothing."""
+        pools, doubtful = self.pools(loading), starts_and_falls(self.changes)
+        pools.new_levels(self.changes, limit=MAX_STAGES)
+        if self.weights and (weights := loading.column(self.weights)).least == 0:
+            WeightedCurriculumStream(pools, self.layout, doubtful, weights)
+        elif len(self.metrics) > 1:
+            pools.extend(doubtful)

@@ -1,4 +1,4 @@
-"""The mixture's stream: sources are clusters, whose quotas follow the user's weights."""
+"""The mixture's order: each source is a cluster, whose quota follows the user's weights."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import decimal
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,45 +14,66 @@ from torch import Tensor
 
 from gpusampler.backends import Backend
 from gpusampler.checks import Number
-from gpusampler.streams.columns import Column
-from gpusampler.streams.criteria import ByValue
-from gpusampler.streams.pools import Change, Era, Pools, Stage
+from gpusampler.streams.columns import Loading, UserArray
+from gpusampler.streams.order import Order
+from gpusampler.streams.sorting import sort_ids
 from gpusampler.streams.staged import StagedStream
-from gpusampler.streams.windows import Pace
+from gpusampler.streams.stages import Change, Partition, Stage
+from gpusampler.streams.windows import StepLayout
 
 MAX_SOURCES = 10_000_000
 _DIGITS = 30
 _CHUNK = 1 << 22
 
 
-class MixtureStream(StagedStream):
-    """A change's difficulties are the sources' weights. `order` lists the ids source by source."""
+@dataclass(frozen=True)
+class MixtureOrder(Order[StagedStream]):
+    """`changes` are those of the weights. With `labels`, the sources are their classes, ascending."""
 
+    sizes: Sequence[int]
+    layout: StepLayout
+    changes: Sequence[Change]
+    temperature: Number
+    labels: UserArray | None = None
+
+    @property
+    def arrays(self) -> Sequence[UserArray]:
+        return [self.labels] if self.labels else []
+
+    def bind(self, loading: Loading) -> StagedStream:
+        backend, ids = loading.backend, None
+        if self.labels:
+            labels = loading.column(self.labels)
+            ids = sort_ids(backend, labels.values, labels.least, labels.most)
+        stream = _MixtureStream(backend, self.layout, self.sizes, self.temperature, ids)
+        stream.follow(self.changes)
+        return stream
+
+
+class _MixtureStream(StagedStream):
     def __init__(
         self,
         backend: Backend,
-        pace: Pace,
-        changes: Sequence[Change],
+        layout: StepLayout,
         sizes: Sequence[int],
         temperature: Number,
-        order: Tensor | None = None,
+        ids: Tensor | None,
     ) -> None:
-        super().__init__(backend, pace)
-        self._era = Era(0, np.array([0, *itertools.accumulate(sizes)], np.int64))
+        super().__init__(backend, layout)
+        self._sources = Partition(0, np.array([0, *itertools.accumulate(sizes)], np.int64))
         self._temperature = temperature
-        self._order = order
-        self.follow(changes)
+        self._ids = ids
 
     def _clear(self) -> list[Stage]:
         return []
 
-    def _extend(self, changes: Sequence[Change]) -> None:
+    def _add_stages(self, changes: Sequence[Change]) -> None:
         for step, weights in changes:
             sums = list(itertools.accumulate(shares(weights, self._temperature)))
-            self.stages.append(Stage(step, self._era, len(sums), np.array(sums, object)))
+            self.stages.append(Stage(step, self._sources, len(sums), np.array(sums, object)))
 
-    def order(self, era: Era) -> Tensor | None:
-        return self._order
+    def ids(self, partition: Partition) -> Tensor | None:
+        return self._ids
 
 
 def shares(weights: Sequence[Number], temperature: Number) -> list[int]:
@@ -93,15 +115,3 @@ def count_classes(labels: Tensor) -> tuple[list[Number], list[int]]:
             raise ValueError(f"labels must have at most {MAX_SOURCES:,} classes; found more")
     classes = sorted(sizes)
     return classes, [sizes[label] for label in classes]
-
-
-def order_by_class(
-    backend: Backend, labels: Column, classes: Sequence[Number], sizes: Sequence[int]
-) -> Tensor | None:
-    """Return the ids class by class: the order of a curriculum that admits one class a step."""
-    pools = Pools(backend, labels.n, [ByValue(labels)])
-    pools.extend([(step, (label,)) for step, label in enumerate(classes)])
-    era = pools.stages[0].era
-    if np.diff(era.bounds).tolist() != list(sizes):
-        raise RuntimeError("labels changed after the sampler was built; build it again")
-    return pools.order(era)

@@ -1,4 +1,4 @@
-"""What the curriculum's and the mixture's streams share: stages that follow a list of changes."""
+"""What the curriculum's and the mixture's streams have in common: they follow a list of changes."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gpusampler.backends import Backend
-from gpusampler.streams.base import Share
-from gpusampler.streams.pools import Change, Era, Stage, stage_index
-from gpusampler.streams.windows import Pace, Windows
+from gpusampler.streams.base import RankSlice
+from gpusampler.streams.stages import Change, Partition, Stage, stage_index
+from gpusampler.streams.windows import StepLayout, Windows
 
 
 class StagedStream(ABC):
-    """Positions count on from epoch to epoch."""
+    """A stream whose stages come from changes of its schedules. Positions count on from epoch to epoch."""
 
     stages: list[Stage]
     windows: Windows
 
-    def __init__(self, backend: Backend, pace: Pace) -> None:
+    def __init__(self, backend: Backend, layout: StepLayout) -> None:
         self.backend = backend
-        self.pace = pace
+        self.layout = layout
         self._followed: list[Change] | None = None
 
     @abstractmethod
@@ -29,31 +29,39 @@ class StagedStream(ABC):
         """Forget all stages, and return the list to which new ones will be added."""
 
     @abstractmethod
-    def _extend(self, changes: Sequence[Change]) -> None: ...
+    def _add_stages(self, changes: Sequence[Change]) -> None: ...
 
     @abstractmethod
-    def order(self, era: Era) -> Tensor | None:
-        """Return an era's ids, cluster by cluster; None stands for 0 .. n - 1."""
+    def ids(self, partition: Partition) -> Tensor | None:
+        """Return a partition's ids, cluster by cluster; None stands for 0 .. n - 1."""
 
     def follow(self, changes: Sequence[Change]) -> None:
         """Make the stages those of `changes`, building only what is new. May wait for the device."""
         followed = self._followed
         if followed and len(followed) == len(changes) and followed[-1] is changes[-1]:
             return
-        self._followed = None  # so that after an error, the next call starts afresh
         if followed is None or followed != list(changes[: len(followed)]):
             followed, self.stages = [], self._clear()
-            self.windows = Windows(self.stages, self.pace)
-        if new := changes[len(followed) :]:
-            self.windows.forget_from(new[0][0])  # after a rollback, feedback may answer otherwise
-            self._extend(new)
-        self._followed = list(changes)
+            self.windows = Windows(self.stages, self.layout)
+        self._followed = list(changes[: len(followed)])
+        self.extend(changes[len(followed) :])
+
+    def extend(self, changes: Sequence[Change]) -> None:
+        """Add the stages of later changes. If they are refused, the next `follow` starts afresh."""
+        followed, self._followed = self._followed, None
+        assert followed is not None
+        if changes:
+            self.windows.forget_from(changes[0][0])  # after a rollback, feedback may answer otherwise
+            self._add_stages(changes)
+        followed += changes
+        self._followed = followed
 
     def stage_at(self, step: int) -> Stage:
         return self.stages[stage_index(self.stages, step)]
 
-    def fill(self, out: Tensor, seed: int, epoch: int, share: Share) -> None:
-        for window in self.windows.cover(seed, share.position(0), share.position(out.numel() - 1) + 1):
-            part, own = share.split(out, window.start, window.stop)
+    def fill(self, out: Tensor, seed: int, epoch: int, rank_slice: RankSlice) -> None:
+        first, last = rank_slice.position(0), rank_slice.position(out.numel() - 1)
+        for window in self.windows.cover(seed, first, last + 1):
+            part, own = rank_slice.split(out, window.start, window.stop)
             if part.numel():
-                window.fill(self.backend, part, seed, own, self.order(window.stage.era))
+                window.fill(self.backend, part, seed, own, self.ids(window.stage.partition))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from torch import Tensor
 from gpusampler.backends import Backend, forks
 from gpusampler.backends import signatures as sig
 from gpusampler.streams.base import Purpose
-from gpusampler.streams.columns import Column
+from gpusampler.streams.columns import Column, Loading, UserArray
+from gpusampler.streams.order import Order
 
 PADDING = -(2**63)
 """An id that an update skips without counting it as bad."""
@@ -37,14 +38,8 @@ class SumTree:
         self._level_from = starts[-2::-1]
         self.counters = backend.zeros(4)
         self._unfinished: Callable[[], None] | None = None
-        self._locks: dict[int, threading.RLock] = {}
+        self.lock = forks.Lock()
         self.reset(weights.values, seed, 0)
-
-    def _lock(self) -> threading.RLock:
-        """Return this process's lock: a forked child cannot wait for a thread of its parent."""
-        return self._locks.get(forks.generation) or self._locks.setdefault(
-            forks.generation, threading.RLock()
-        )
 
     def _finish(self) -> None:
         if change := self._unfinished:
@@ -52,16 +47,16 @@ class SumTree:
             self._unfinished = None
 
     def _change(self, change: Callable[[], None]) -> None:
-        with self._lock():
+        with self.lock:
             self._finish()
             self._unfinished = change
             self._finish()
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._lock():
+        with self.lock:
             self._finish()
             tree = self._tree._replace(nodes=self.backend.copy(self._tree.nodes))
-            return {**vars(self), "_tree": tree, "_locks": {}}
+            return {**vars(self), "_tree": tree}
 
     def reset(self, weights: sig.Values, seed: int, position: int) -> None:
         """Replace all weights, which must be valid, and the counters."""
@@ -87,11 +82,16 @@ class SumTree:
         """Draw `count` ids from `offset` positions past the counter, then move the counter on."""
         out = self.backend.empty(count)
         kernel = sig.DrawTree(out, self._tree, self.counters, Purpose.PRIORITY.domain(), offset)
-        with self._lock():
+        with self.lock:
             self._finish()
             self.backend.launch(kernel, count, work=16 * count)
-            self.counters[sig.POSITION].add_(advance)
+            self.move(advance)
         return out
+
+    def move(self, positions: int) -> None:
+        """Move the counter on, or back."""
+        with self.lock:
+            self.counters[sig.POSITION].add_(positions)
 
     def _sum_levels(self, ids: Tensor | None) -> None:
         for level in range(1, self._tree.height + 1):
@@ -103,14 +103,31 @@ class SumTree:
 
     def chances(self, ids: Tensor) -> Tensor:
         out = self.backend.empty(ids.numel(), torch.float64)
-        with self._lock():
+        with self.lock:
             self._finish()
             self.backend.launch(sig.TreeChances(out, self._tree, ids), ids.numel())
         return out
 
     def weights(self) -> Tensor:
         """Return a copy of the leaves, on the device."""
-        with self._lock():
+        with self.lock:
             self._finish()
             leaves = self._tree.nodes[self._tree.leaves_from :][: self._tree.n]
             return self.backend.copy(leaves).view(torch.float64)
+
+
+@dataclass(frozen=True)
+class PriorityOrder(Order[SumTree]):
+    """Each position is a draw by the weights as they are when it is drawn. These are the first weights."""
+
+    weights: UserArray
+    seed: int
+    in_place = True
+    bytes_a_sample = 9
+
+    @property
+    def arrays(self) -> Sequence[UserArray]:
+        return [self.weights]
+
+    def bind(self, loading: Loading) -> SumTree:
+        return SumTree(loading.backend, loading.column(self.weights), self.seed)

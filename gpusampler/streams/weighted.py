@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +11,11 @@ from torch import Tensor
 
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
-from gpusampler.streams.base import Purpose, Share
-from gpusampler.streams.columns import Column
+from gpusampler.streams.base import Purpose, RankSlice
+from gpusampler.streams.columns import Column, Loading, UserArray
+from gpusampler.streams.order import IndexStream, Order
 
 _SUM_BITS = 62
-
-
-def require_positive(weights: Column) -> None:
-    if weights.most == 0:
-        raise ValueError(f"{weights.name} must have a positive entry; found only zeros")
 
 
 def scale_weights(backend: Backend, weights: sig.Values, n: int, power: int, out: Tensor | None) -> Tensor:
@@ -57,7 +55,7 @@ class WeightTable(NamedTuple):
         backend.accumulate(sums)
         shift = (total // max(1, n // spacing)).bit_length()
         marks = backend.empty(((total - 1) >> shift) + 2)
-        backend.launch(sig.Positions(marks, Share(0, 1, 1 << shift).for_kernel()), marks.numel())
+        backend.launch(sig.Positions(marks, RankSlice(0, 1, 1 << shift).for_kernel()), marks.numel())
         marks[-1:].copy_(backend.upload(np.array([total - 1])))
         return cls(sig.Guide(sums, backend.search(sums, marks), 1, total, shift))
 
@@ -67,22 +65,37 @@ class WeightTable(NamedTuple):
         out: Tensor,
         seed: int,
         epoch: int,
-        share: Share,
+        rank_slice: RankSlice,
         total: int,
         order: Tensor | None,
     ) -> None:
         """Draw from the prefix whose scaled weights add up to `total`."""
         domain = Purpose.WEIGHTED.domain(epoch)
-        kernel = sig.DrawWeighted(out, share.for_kernel(), seed, domain, self.sums, total, sig.Ids.of(order))
+        kernel = sig.DrawWeighted(
+            out, rank_slice.for_kernel(), seed, domain, self.sums, total, sig.Ids.of(order)
+        )
         backend.launch(kernel, out.numel(), work=4 * out.numel())
 
 
-class WeightedStream:
+@dataclass(frozen=True)
+class WeightedOrder(Order[IndexStream]):
+    """Each position is an independent draw by weight."""
+
+    weights: UserArray
+
+    @property
+    def arrays(self) -> Sequence[UserArray]:
+        return [self.weights]
+
+    def bind(self, loading: Loading) -> IndexStream:
+        return _WeightedStream(loading.backend, loading.column(self.weights))
+
+
+class _WeightedStream:
     def __init__(self, backend: Backend, weights: Column) -> None:
-        require_positive(weights)
         self.backend = backend
         power, self._total = choose_scale(backend, weights.values, weights.n, weights.most)
         self._table = WeightTable.build(backend, weights.values, weights.n, power, self._total, spacing=8)
 
-    def fill(self, out: Tensor, seed: int, epoch: int, share: Share) -> None:
-        self._table.fill(self.backend, out, seed, epoch, share, self._total, None)
+    def fill(self, out: Tensor, seed: int, epoch: int, rank_slice: RankSlice) -> None:
+        self._table.fill(self.backend, out, seed, epoch, rank_slice, self._total, None)

@@ -17,14 +17,14 @@ from torch import Tensor
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
-from gpusampler.streams.base import Purpose, Share, random_bits
-from gpusampler.streams.blocks import Blocks
+from gpusampler.streams.base import Purpose, RankSlice, random_bits
 from gpusampler.streams.guides import upload_guided
-from gpusampler.streams.pools import Stage, stage_index
+from gpusampler.streams.quota_parts import QuotaParts
 from gpusampler.streams.quotas import quota_ends
+from gpusampler.streams.stages import Stage, stage_index
 
 
-class Pace(NamedTuple):
+class StepLayout(NamedTuple):
     """A step is `step_size` positions. With `feedback`, changes become known only as their steps come."""
 
     step_size: int
@@ -46,27 +46,29 @@ class Window:
     ends: Array | None = None
     drawn: Array | None = None
     _clusters: sig.Clusters | None = None
-    _blocks: Blocks | None = None
+    _parts: QuotaParts | None = None
 
-    def block_at(self, position: int, seed: int, step_size: int) -> Window:
-        """Return the block of a mixture's piece that holds a position, as a window."""
+    def part_at(self, position: int, seed: int, step_size: int) -> Window:
+        """Return the part of a mixture's piece that holds a position, as a window."""
         assert self.ends is not None
         assert self.drawn is not None
-        if self._blocks is None:
+        if self._parts is None:
             key, _ = random_bits(seed, Purpose.QUOTA.domain(1), self.start)
-            self._blocks = Blocks(_steps(self.ends), np.diff(self.stage.bounds), step_size, key)
-        if self._blocks.count == 1:
+            self._parts = QuotaParts(_steps(self.ends), np.diff(self.stage.bounds), step_size, key)
+        if self._parts.count == 1:
             return self
-        block = self._blocks.find(position - self.start)
-        before, after = self._blocks.before(block), self._blocks.before(block + 1)
+        part = self._parts.find(position - self.start)
+        before, after = self._parts.before(part), self._parts.before(part + 1)
         start, stop = self.start + int(before.sum()), self.start + int(after.sum())
         return Window(self.stage, start, stop, (after - before).cumsum(), self.drawn + before)
 
-    def fill(self, backend: Backend, out: Tensor, seed: int, share: Share, order: Tensor | None) -> None:
+    def fill(
+        self, backend: Backend, out: Tensor, seed: int, rank_slice: RankSlice, order: Tensor | None
+    ) -> None:
         if self._clusters is None:
             self._clusters = self._upload(backend)
         length = sig.Divisor.of(self.stage.size if self.ends is None else self.stop - self.start)
-        positions, domain = share.for_kernel(self.start), Purpose.WINDOW.domain()
+        positions, domain = rank_slice.for_kernel(self.start), Purpose.WINDOW.domain()
         kernel = sig.DrawWindows(
             out, positions, seed, domain, self.start, length, self._clusters, sig.Ids.of(order)
         )
@@ -81,7 +83,7 @@ class Window:
         shifts = self.drawn - (self.ends - _steps(self.ends))
         rows, length = [self.ends - 1, shifts, bounds[:-1], sizes, inverses], self.stop - self.start
         guide = upload_guided(backend, rows, 0, length - 1, min(8 * len(sizes), length // 16))
-        return sig.Clusters(guide, len(sizes), Purpose.LAP.domain(self.stage.era.first_stage))
+        return sig.Clusters(guide, len(sizes), Purpose.LAP.domain(self.stage.partition.first_stage))
 
 
 class _Ledger(NamedTuple):
@@ -95,14 +97,17 @@ class _Ledger(NamedTuple):
 
 
 class Windows:
-    """`stages` may grow."""
+    """Finds the windows that hold any stretch of positions, by working out what each cluster gave before it.
 
-    def __init__(self, stages: Sequence[Stage], pace: Pace) -> None:
+    It keeps the list of stages that it is given, to which a feedback schedule may append.
+    """
+
+    def __init__(self, stages: Sequence[Stage], layout: StepLayout) -> None:
         self._stages = stages
-        self._step_size = pace.step_size
-        self._period = pace.step_size * (1 if pace.feedback else pace.steps_per_epoch)
-        self._periods_per_epoch = pace.steps_per_epoch if pace.feedback else 1
-        self._unseen_first = pace.unseen_first
+        self._step_size = layout.step_size
+        self._period = layout.step_size * (1 if layout.feedback else layout.steps_per_epoch)
+        self._periods_per_epoch = layout.steps_per_epoch if layout.feedback else 1
+        self._unseen_first = layout.unseen_first
         self._latest: tuple[list[Window], _Ledger] | None = None
 
     def cover(self, seed: int, start: int, stop: int) -> Iterator[Window]:
@@ -110,7 +115,7 @@ class Windows:
         while start < stop:
             window = next(each for each in self._piece(seed, start)[0] if start < each.stop)
             if window.stage.shares is not None:
-                window = window.block_at(start, seed, self._step_size)
+                window = window.part_at(start, seed, self._step_size)
             yield window
             start = window.stop
 
@@ -128,13 +133,13 @@ class Windows:
         latest = self._latest
         if latest and latest[1].seed == seed and latest[0][0].start <= position < latest[1].position:
             return latest
-        era = self._stages[stage_index(self._stages, position // self._step_size)].era
-        era_start = self._start(era.first_stage)
-        if latest and latest[1].seed == seed and era_start < latest[1].position <= position:
+        partition = self._stages[stage_index(self._stages, position // self._step_size)].partition
+        partition_start = self._start(partition.first_stage)
+        if latest and latest[1].seed == seed and partition_start < latest[1].position <= position:
             ledger = latest[1]
         else:
             nothing = np.zeros(0, np.int64)
-            ledger = _Ledger(seed, era_start, era.first_stage, nothing, nothing)
+            ledger = _Ledger(seed, partition_start, partition.first_stage, nothing, nothing)
         while True:
             ledger = self._enter(ledger)
             stage_stop = self._start(ledger.stage + 1) if ledger.stage + 1 < len(self._stages) else 2**64

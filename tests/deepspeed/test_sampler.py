@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
-from gpusampler.samplers.placement import Placement
+from gpusampler.runtime.placement import Placement
 from tests.deepspeed.sampler_examples import (
     LENGTHS,
     METRICS,

@@ -8,7 +8,7 @@ from scipy import stats
 
 from gpusampler import DistributedRandomSampler, backends
 from gpusampler.backends import signatures as sig
-from gpusampler.streams.base import Purpose, Share
+from gpusampler.streams.base import Purpose, RankSlice
 from tests import model
 
 UNLIKELY = 1e-4
@@ -21,7 +21,7 @@ def order(n, start=0, stop=None, **options):
 def many_orders(backend, n, count):
     """Return `count` permutations of n, each with its own key, as rows."""
     out = backend.empty(n * count)
-    share, length = Share(0, 1, 1).for_kernel(), sig.Divisor.of(n)
+    share, length = RankSlice(0, 1, 1).for_kernel(), sig.Divisor.of(n)
     kernel = sig.DrawWindows(out, share, 1, Purpose.WINDOW.domain(), 0, length, sig.Clusters(), sig.Ids())
     backend.launch(kernel, n * count)
     return out.cpu().numpy().reshape(count, n)

@@ -9,8 +9,8 @@ from gpusampler import backends, selfcheck
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import raw_array
 from gpusampler.backends.native import NativeBackend
-from gpusampler.samplers.frozen import Frozen
-from gpusampler.streams.columns import Column, Source
+from gpusampler.runtime.snapshot import HostSnapshot
+from gpusampler.streams.columns import Column, UserArray
 from gpusampler.streams.criteria import check_permutation, places_of
 
 
@@ -20,7 +20,7 @@ def launches():
     native, launch, recorded = NativeBackend(), NativeBackend.launch, collections.defaultdict(list)
 
     def record(self, kernel, count, *, work=None):
-        recorded[type(kernel)].append((Frozen(kernel).thaw(self), count))
+        recorded[type(kernel)].append((HostSnapshot(kernel).restore(self), count))
         launch(self, kernel, count, work=work)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -29,7 +29,7 @@ def launches():
         assert selfcheck.failures() == []
         native.launch(sig.Philox(native.zeros(2 * 257), 1, 2, 2**32 - 9), 257)
         for invert in (places_of, check_permutation):
-            invert(native, Column.load(native, Source("ids", torch.arange(257) * 5 % 257)))
+            invert(native, Column.load(native, UserArray("ids", torch.arange(257) * 5 % 257)))
     return recorded
 
 
@@ -47,7 +47,7 @@ def test_equals_its_reference(launches, kernel):
     for arguments, count in launches[kernel][:: 1 + len(launches[kernel]) // 30]:
         results = []
         for backend in (NativeBackend(), backends.NumpyBackend()):
-            own = Frozen(arguments).thaw(backend)
+            own = HostSnapshot(arguments).restore(backend)
             backend.launch(own, count)
             results.append(list(contents(own)))
         assert results[0] == results[1]

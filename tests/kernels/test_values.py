@@ -9,7 +9,7 @@ import torch
 from gpusampler import backends
 from gpusampler.backends import signatures as sig
 from gpusampler.streams import percentiles, weighted
-from gpusampler.streams.columns import Column, Source
+from gpusampler.streams.columns import Column, UserArray
 from gpusampler.streams.criteria import check_permutation, places_of
 from tests import model
 
@@ -37,15 +37,15 @@ def random_bits(dtype, n):
 @pytest.mark.parametrize("n", [1, 255, 257, 140_001])
 def test_summarize(backend, dtype, n):
     values = random_bits(dtype, n)
-    column = Column.load(backend, Source("x", values))
+    column = Column.load(backend, UserArray("x", values))
     assert column.value_of(column.least) == min(values.tolist())
     assert column.value_of(column.most) == max(values.tolist())
-    assert column.digest == Column.load(backends.NumpyBackend(), Source("x", values)).digest
+    assert column.digest == Column.load(backends.NumpyBackend(), UserArray("x", values)).digest
 
 
 def test_summarize_tells_data_apart_but_not_widths(backend):
     def digest(values, dtype=torch.int64):
-        return Column.load(backend, Source("x", torch.tensor(values, dtype=dtype))).digest
+        return Column.load(backend, UserArray("x", torch.tensor(values, dtype=dtype))).digest
 
     assert len({digest([3, 1, 2], dtype) for dtype in INTS}) == 1
     assert len({digest(each) for each in ([3, 1, 2], [1, 3, 2], [3, 1, 2, 0], [3, 1, 3], [0], [0, 0])}) == 6
@@ -57,7 +57,7 @@ def test_scale_weights_reads_every_float_exactly(backend, dtype):
     tiny = torch.finfo(dtype).smallest_normal
     for limit in (torch.finfo(dtype).max, 1.0, tiny * 4):
         part = torch.cat([values[values <= limit], torch.tensor([-0.0, tiny / 4], dtype=dtype)])
-        column = Column.load(backend, Source("w", part, weights=True))
+        column = Column.load(backend, UserArray("w", part, weights=True))
         power, total = weighted.choose_scale(backend, column.values, column.n, column.most)
         out = backend.empty(column.n)
         weighted.scale_weights(backend, column.values, column.n, power, out)
@@ -70,7 +70,7 @@ def test_subnormals_survive_a_flushing_cpu(backend):
     values = torch.tensor([3, 1, 2], dtype=torch.int32).view(torch.float32)
     torch.set_flush_denormal(True)
     try:
-        column = Column.load(backend, Source("x", values))
+        column = Column.load(backend, UserArray("x", values))
     finally:
         torch.set_flush_denormal(False)
     assert column.value_of(column.least) == 2.0**-149
@@ -80,7 +80,7 @@ def test_subnormals_survive_a_flushing_cpu(backend):
 def test_histogram_and_unlock_find_exact_counts(backend, dtype):
     n, counts = 150_001, [1, 2, 999, 75_000, 150_000, 150_001]
     values = random_bits(dtype, n)
-    column = Column.load(backend, Source("x", values))
+    column = Column.load(backend, UserArray("x", values))
     found = percentiles.select(backend, column, counts)
     cutoffs = percentiles.upload_cutoffs(backend, [found[count] for count in counts], n, ties=True)
     stage = backend.zeros(n, torch.int16)
@@ -94,7 +94,7 @@ def test_histogram_and_unlock_find_exact_counts(backend, dtype):
 @pytest.mark.parametrize("dtype", INTS)
 def test_invert_ids(backend, dtype):
     ids = np.random.default_rng(0).permutation(100)
-    places = places_of(backend, Column.load(backend, Source("ids", torch.from_numpy(ids).to(dtype))))
+    places = places_of(backend, Column.load(backend, UserArray("ids", torch.from_numpy(ids).to(dtype))))
     assert places.values.data.tolist() == (np.argsort(ids) + 1).tolist()
 
 
@@ -102,7 +102,7 @@ def test_invert_ids(backend, dtype):
 @pytest.mark.parametrize("check", [places_of, check_permutation])
 def test_invert_ids_refuses_what_is_no_permutation(backend, ids, check):
     with pytest.raises(ValueError, match="each id from 0 to 2 once; 2 is missing"):
-        check(backend, Column.load(backend, Source("ids", torch.tensor(ids))))
+        check(backend, Column.load(backend, UserArray("ids", torch.tensor(ids))))
 
 
 @pytest.mark.parametrize("bad", [torch.zeros(4, dtype=torch.int32), torch.zeros(8, dtype=torch.int64)[::2]])

@@ -39,6 +39,7 @@ _BUILDERS = {
     "in_order": lambda given, **options: gs.DistributedDeterministicSampler(N, **RANK, **options).batched(32),
     "shuffle": _random,
     "weighted": functools.partial(_random, weights=WEIGHTS),
+    "weighted_shuffle": functools.partial(_random, weights=WEIGHTS, replacement=False),
     "rising": functools.partial(_curriculum, schedule=RISING, rarity=True),
     "unseen_first": functools.partial(_curriculum, schedule=RISING, unseen_first=True),
     "falling": functools.partial(_curriculum, schedule=FALLING, rarity=True),

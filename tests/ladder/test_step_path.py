@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from gpusampler.backends import cuda, signatures
-from gpusampler.samplers.frozen import Frozen
+from gpusampler.runtime.snapshot import HostSnapshot
 from tests.ladder import samplers
 from tests.ladder.standin.tensors import Mode, aten, blocks_the_host, tensors_in
 
@@ -59,7 +59,7 @@ def on_meta(stand_in, monkeypatch):
     def build(name, **options):
         sampler = samplers.build(name, device="cpu", **options)
         placement = sampler.sampler._placement
-        placement._stream = Frozen(placement.stream).thaw(backend)
+        placement._stream = HostSnapshot(placement.stream).restore(backend)
         entered.append(mode.__enter__())
         return sampler, backend
 
@@ -81,7 +81,7 @@ def test_tensors(on_meta, name):
         sampler.set_epoch(epoch)
         assert all(is_indices(*each) for each in zip(sampler.tensors(), sizes, strict=True))
     assert backend.launched
-    assert (signatures.PlaceIds in backend.launched) == name.startswith("falling")
+    assert (signatures.PlaceIds in backend.launched) == name.startswith(("falling", "weighted_shuffle"))
 
 
 @pytest.mark.parametrize("name", samplers.READ_AHEAD)
@@ -140,6 +140,7 @@ def test_an_update_on_several_ranks(on_meta, monkeypatch):
     sampler, backend = on_meta("priority", **samplers.RANK)
     gathered = []
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "meta:nccl")
     monkeypatch.setattr(dist, "get_rank", lambda group: 1)
     monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
     monkeypatch.setattr(dist, "all_gather", lambda parts, own, group: gathered.extend([*parts, own]))

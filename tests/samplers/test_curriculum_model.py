@@ -142,7 +142,7 @@ def test_generated_curricula(backend, drawn):
 
 
 @pytest.mark.parametrize("mode", [{}, {"unseen_first": True}, {"weights": list(range(1, 701))}])
-@pytest.mark.parametrize("limits", [{}, {"NARROW_IDS": 1}, {"MAX_LEG": 3}])
+@pytest.mark.parametrize("limits", [{}, {"NARROW_IDS": 1}, {"MAX_STAGES": 3}])
 def test_larger_curricula_with_wide_ids_and_split_legs(backend, monkeypatch, mode, limits):
     for name, value in limits.items():
         monkeypatch.setattr(base if name == "NARROW_IDS" else pools, name, value)
@@ -162,8 +162,8 @@ def test_threads_and_many_tiles_change_nothing(backend, monkeypatch, threads):
     sampler = CurriculumSampler(
         {"a": Metric(a, Linear(9, 99, 9)), "b": Metric(b, Linear(10, 100, 9), by="percentile")}, batch_size=64
     )
-    stream, rank_of_b = sampler._stream(), b.argsort().argsort()
+    stream, rank_of_b = sampler._placement.stream, b.argsort().argsort()
     stage = np.maximum(
         a // 10, np.searchsorted([math.ceil(len(b) * k / 10) for k in range(1, 11)], rank_of_b, "right")
     )
-    assert np.array_equal(stream.order(stream.stages[0].era).cpu().numpy(), stage.argsort(kind="stable"))
+    assert np.array_equal(stream.ids(stream.stages[0].partition).cpu().numpy(), stage.argsort(kind="stable"))

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from gpusampler import CurriculumSampler, DistributedRandomSampler, Linear, Metric
-from gpusampler.samplers import readahead
+from gpusampler.runtime import readahead
 from tests.samplers.support import ALL, STEPPED, epochs, take
 
 each_kind = pytest.mark.parametrize("kind", ALL)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from gpusampler import CurriculumSampler, DistributedRandomSampler, Linear, Metric, PrioritySampler
-from gpusampler.samplers.ranks import Ranks
+from gpusampler.runtime.ranks import Ranks
 from tests.processes import run_ranks
 from tests.samplers.support import ALL, VALUES, WEIGHTS, epochs, flat, interleave
 

@@ -37,10 +37,12 @@ def bit_length(x: Array) -> Array:
     return np.where(high, exact + 32, exact)
 
 
-def locate(share: sig.Share, items: slice) -> Array:
-    j = numbers(items) + u64(share.skip)
-    runs = j // u64(share.run.value)
-    result: Array = j + runs * u64(share.stride - share.run.value) + u64(share.origin & sig.MASK)
+def locate(rank_slice: sig.RankSlice, items: slice) -> Array:
+    j = numbers(items) + u64(rank_slice.skip)
+    runs = j // u64(rank_slice.run.value)
+    result: Array = (
+        j + runs * u64(rank_slice.stride - rank_slice.run.value) + u64(rank_slice.origin & sig.MASK)
+    )
     return result
 
 

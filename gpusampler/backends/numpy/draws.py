@@ -16,15 +16,15 @@ def philox(k: sig.Philox, items: slice) -> None:
 
 
 def positions(k: sig.Positions, items: slice) -> None:
-    raw_array(k.out)[items] = common.locate(k.share, items)
+    raw_array(k.out)[items] = common.look_up(k.order, common.locate(k.rank_slice, items))
 
 
 def permute(k: sig.Permute, items: slice) -> None:
-    raw_array(k.out)[items] = common.permuted(common.locate(k.share, items), *k.permutation)
+    raw_array(k.out)[items] = common.permuted(common.locate(k.rank_slice, items), *k.permutation)
 
 
 def draw_windows(k: sig.DrawWindows, items: slice) -> None:
-    position, length = common.locate(k.share, items), u64(k.length.value)
+    position, length = common.locate(k.rank_slice, items), u64(k.length.value)
     passed = position // length * length
     starts = passed[:1] if passed[0] == passed[-1] else passed
     x = common.permuted(
@@ -53,7 +53,21 @@ def scale_weights(k: sig.ScaleWeights, _worker: slice) -> None:
 
 
 def draw_weighted(k: sig.DrawWeighted, items: slice) -> None:
-    bits, _ = common.random_bits(k.seed, k.domain, common.locate(k.share, items))
+    bits, _ = common.random_bits(k.seed, k.domain, common.locate(k.rank_slice, items))
     x = common.multiply_high(bits, u64(k.total)).view(np.int64)
     slot = common.find(k.sums, x + 1)
     raw_array(k.out)[items] = common.look_up(k.order, slot)
+
+
+def waiting_times(k: sig.WaitingTimes, items: slice) -> None:
+    low, high = common.random_bits(k.seed, k.domain, common.numbers(items))
+    x, series = low >> u64(1), np.zeros_like(low)
+    for term in range(32, 0, -1):
+        series = u64(2**63 // term) + common.multiply_high(series, x)
+    halvings = (64 - common.bit_length(high | u64(1))).astype(u64)
+    time = halvings * u64(0x162E42FEFA39EF3) + (common.multiply_high(series, x) >> u64(6)) + u64(1)
+    significand, exponent = common.split_double(common.load_keys(k.weights, items).view(u64))
+    ratio = time.view(np.int64) / np.maximum(significand.view(np.int64), 1)
+    k.out.numpy()[items] = np.where(
+        significand, (ratio.view(np.int64) >> 2) + (2047 - exponent << 50), 2**63 - 1
+    )

@@ -70,7 +70,7 @@ def place_ids(k: sig.PlaceIds, _worker: slice) -> None:
         stage, counts = stage[by_stage], np.bincount(stage, minlength=k.chunks.columns)
         slot = (starts + placed - (counts.cumsum() - counts))[stage] + np.arange(len(stage))
         wanted = (starts[stage] >= 0) & (slot < k.capacity)
-        order[slot[wanted]] = by_stage[wanted] + items.start
+        order[slot[wanted]] = common.look_up(k.ids, by_stage[wanted] + items.start)
         placed += counts * (starts >= 0)
 
 
@@ -81,3 +81,8 @@ def invert_ids(k: sig.InvertIds, items: slice) -> None:
         k.marks.numpy()[ids[inside].view(np.int64)] = 1
     elif k.places.data is not None:
         raw_array(k.places.data)[ids[inside].view(np.int64)] = common.numbers(items)[inside] + u64(1)
+
+
+def digits(k: sig.Digits, items: slice) -> None:
+    above = np.minimum(common.load_keys(k.values, items).view(u64) - u64(k.least & sig.MASK), u64(k.ceiling))
+    raw_array(k.out)[items] = above >> u64(k.shift) & u64(2**k.width - 1)

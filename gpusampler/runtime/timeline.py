@@ -11,27 +11,28 @@ from typing import Any
 
 from gpusampler import checks
 from gpusampler.checks import Number
-from gpusampler.samplers import state as states
+from gpusampler.runtime import state as states
 from gpusampler.schedules import MAX_STEP, Schedule, is_fixed
-from gpusampler.streams.pools import Change
+from gpusampler.streams.stages import Change
 
 Row = tuple[Number, ...]
 
 
 class Timeline:
-    """`check(step, results)` turns what the schedules return into a row of `width` numbers, or raises.
+    """`check(step, results)` turns what the schedules return into a row of numbers, or raises.
 
+    A state keeps the first `width` of them, from which `check` must be able to make the row again.
     It and the schedules must pickle if the sampler is to.
     """
 
     def __init__(
         self, schedules: Sequence[Callable[[int], Any]], width: int, check: Callable[[int, list[Any]], Row]
     ) -> None:
-        self._schedules = schedules
         self._width = width
         self._check = check
         fixed = [each for each in schedules if is_fixed(each)]
         self.feedback = len(fixed) < len(schedules)
+        self._schedules = schedules if self.feedback else ()
         self.known = 0 if self.feedback else MAX_STEP
         """The first step that is not yet known."""
         self.changes: list[Change] = [] if self.feedback else self._merge(fixed)
@@ -50,15 +51,18 @@ class Timeline:
             changes.append((step, self._check(step, results)))
         return changes
 
-    def reach(self, step: int, follow: Callable[[list[Change]], object]) -> None:
-        """Ask the schedules about each new step up to this one. `follow` may refuse a change."""
-        while self.known <= step:
-            row = self._check(self.known, [schedule(self.known) for schedule in self._schedules])
-            if not self.changes or row != self.changes[-1][1]:
-                changes = [*self.changes, (self.known, row)]
-                follow(changes)
-                self.changes = changes
-            self.known += 1
+    def ask(self, step: int) -> Row:
+        """Return what the schedules say about a step."""
+        return self._check(step, [schedule(step) for schedule in self._schedules])
+
+    def change_to(self, row: Row) -> list[Change]:
+        """Return the change, if any, that this answer for the first unknown step would be."""
+        return [] if self.changes and row == self.changes[-1][1] else [(self.known, row)]
+
+    def record(self, changes: list[Change]) -> None:
+        """Make the first unknown step known, with what `change_to` gave for it."""
+        self.changes += changes
+        self.known += 1
 
     def at(self, step: int) -> Row:
         step = checks.integer("step", step, 0)
@@ -75,12 +79,11 @@ class Timeline:
         return {
             "feedback_known": self.known if self.feedback else 0,
             "feedback_steps": [step for step, _ in changes],
-            "feedback_values": [value for _, row in changes for value in row],
+            "feedback_values": [value for _, row in changes for value in row[: self._width]],
         }
 
-    def restore(self, state: Mapping[str, Any], follow: Callable[[list[Change]], object]) -> None:
-        if not self.feedback:
-            return
+    def read_history(self, state: Mapping[str, Any]) -> tuple[list[Change], int]:
+        """Check what `history` wrote, and return the changes and the number of steps known."""
         known = checks.integer("state['feedback_known']", states.field(state, "feedback_known"), 0, MAX_STEP)
         steps, values = states.field(state, "feedback_steps"), states.field(state, "feedback_values")
         if (
@@ -96,5 +99,4 @@ class Timeline:
         for i, step in enumerate(steps):
             row = values[i * self._width : (i + 1) * self._width]
             changes.append((step, self._check(step, row if len(self._schedules) == self._width else [row])))
-        follow(changes)
-        self.changes, self.known = changes, known
+        return changes, known

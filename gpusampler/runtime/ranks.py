@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from gpusampler import checks
+from gpusampler.launchers import warn_if_launched
 
 MAX_WORLD_SIZE = 2**31 - 1
 
@@ -58,7 +60,9 @@ class Ranks:
 
     def confirm(self) -> None:
         """Before drawing, make sure that a sampler built too early does not serve every rank alike."""
-        if self.assumed and distributed() and dist.get_world_size() > 1:
+        if self.assumed and not distributed():
+            warn_if_launched("pass rank and world_size, or build the sampler after init_process_group")
+        elif self.assumed and dist.get_world_size() > 1:
             raise ValueError(
                 f"this sampler was built as rank 0 of 1, before a process group of {dist.get_world_size()} "
                 "was started, so every rank would draw the same indices; build it after "
@@ -74,6 +78,26 @@ class Ranks:
                 f"{purpose} on {self.world_size} ranks needs torch.distributed to be initialised"
             )
         return self.group
+
+    def gather(self, purpose: str, own: Tensor) -> Tensor:
+        """Return every rank's tensor, stacked in rank order, on the device of this rank's."""
+        group = self.collective_group(purpose)
+        if (dist.get_rank(group), dist.get_world_size(group)) != (self.rank, self.world_size):
+            raise ValueError(
+                f"{purpose} must be able to reach the sampler's {self.world_size} ranks, in order; "
+                "build it with group= in place of rank and world_size"
+            )
+        # The group's backends read like "cpu:gloo,cuda:nccl". One rank may have fallen back to the CPU
+        # while the others have not, so the choice between them must not depend on the tensor.
+        served = dict(each.split(":") for each in dist.get_backend_config(group).split(","))
+        if served.get("cpu") == served.get("cuda"):
+            sent = own
+        else:
+            kind = "cuda" if "cuda" in served else next(iter(served))
+            sent = own if own.device.type == kind else own.to(kind)
+        everyone = sent.new_empty((self.world_size, *own.shape))
+        dist.all_gather(list(everyone.unbind()), sent, group=group)
+        return everyone.to(own.device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ranks, (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import BatchSampler, DataLoader
 
 from gpusampler import checks
-from gpusampler.samplers import state as states
-from gpusampler.samplers.base import BaseSampler
-from gpusampler.samplers.cursor import Place
+from gpusampler.runtime.control import Control
+from gpusampler.runtime.cursor import Place
+from gpusampler.runtime.deliveries import Deliveries
+from gpusampler.runtime.sampler import BaseSampler
+from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.samplers.index import Batched, IndexSampler
-from gpusampler.samplers.stepped import SteppedSampler
 
 _SAMPLING_OPTIONS = {"dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
 
@@ -70,10 +70,11 @@ class _Feed(BatchSampler):
         self.source, self.sampler = source, _find_sampler(source)
         self.batch_size = getattr(source, "batch_size", 1)
         self.num_processes = self.sampler.world_size  # For `total_batch_size`.
-        self._fetched: collections.deque[Place] = collections.deque()
+        self.control = Control(self.sampler)
         self._skipper: Any = None
-        # These two hold only while the sampler's next pass would start at `_selected`.
-        self._selected = self._reached = self.sampler._cursor.selected()
+        # These hold only while the sampler's next pass would start at `_selected`.
+        self._selected = self._start = self.control.next_start()
+        self._deliveries = Deliveries(self._start.position)
         self._counted = True
 
     def __len__(self) -> int:
@@ -82,19 +83,18 @@ class _Feed(BatchSampler):
     def __iter__(self) -> Iterator[Any]:
         from accelerate.state import GradientState
 
-        active, cursor = GradientState().active_dataloader, self.sampler._cursor
+        active = GradientState().active_dataloader
         outer = getattr(active, "_index_sampler", None)
         if getattr(outer, "batch_sampler", None) is self:
             # `skip_first_batches` counts from the epoch's start, even if a loaded state has skipped too.
             self.begin(active.iteration, 0, counted=False)
             self._skipper = active
             yield from self.source
-            self._select(self._reached.epoch + 1, 0)
+            self._select(self._start.epoch + 1, 0)
         else:
-            fetched = self._fetched
-            for batch in self.source:
-                fetched.append(cursor.saved()[0])
-                yield batch
+            yield from self._deliveries.fetch(
+                self.source, iter(lambda: self.control.reached().position, None)
+            )
 
     def set_epoch(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)
@@ -102,25 +102,24 @@ class _Feed(BatchSampler):
     def begin(self, epoch: int, position: int, *, counted: bool = True) -> None:
         self._select(epoch, position)
         self.sampler.set_epoch(epoch)  # Or else a fetch ahead could move the sampler to the next epoch.
-        self._reached, self._counted = self._selected, counted
-        self._fetched, self._skipper = collections.deque(), None
+        self._start, self._counted = self._selected, counted
+        self._deliveries, self._skipper = Deliveries(position), None
 
     def hand_out(self) -> None:
-        self._reached = self._fetched.popleft()
+        self._deliveries.deliver()
 
     def finish(self) -> None:
-        self._reached = self._reached._replace(position=self.sampler._cursor.length)
-        if self.sampler._cursor.selected() == self._selected:
-            self._select(self._reached.epoch + 1, 0)
+        self._deliveries.position = self.control.epoch_length
+        if self.control.next_start() == self._selected:
+            self._select(self._start.epoch + 1, 0)
 
     def progress(self) -> tuple[Place, bool]:
         """Return the place that training has reached, and whether its position is known."""
-        cursor = self.sampler._cursor
-        if (selected := cursor.selected()) != self._selected:
+        if (selected := self.control.next_start()) != self._selected:
             return selected, True
         if self._skipper is not None and self._skipper.end_of_dataloader:
-            return self._reached._replace(position=cursor.length), True
-        return self._reached, self._counted
+            return self._start._replace(position=self.control.epoch_length), True
+        return self._start._replace(position=self._deliveries.position), self._counted
 
     def load(self, state: Mapping[str, Any]) -> None:
         counted = checks.flag("state['counted']", state.get("counted", True))
@@ -131,8 +130,8 @@ class _Feed(BatchSampler):
             self.sampler.set_epoch(state["epoch"] + 1)
 
     def _select(self, epoch: int, position: int) -> None:
-        self.sampler._cursor.seek(epoch, position)
-        self._selected = self.sampler._cursor.selected()
+        self.control.go_to(epoch, position)
+        self._selected = self.control.next_start()
 
 
 class _Prepared(_Shard):  # type: ignore[misc]
@@ -184,7 +183,7 @@ class _Prepared(_Shard):  # type: ignore[misc]
                 "the loaded state was saved during a pass of skip_first_batches, which does not say how far "
                 "it has got; resume through skip_first_batches again"
             )
-        feed.begin(*feed.sampler._cursor.selected()[1:])
+        feed.begin(*feed.control.next_start()[1:])
         for batch in super().__iter__():
             feed.hand_out()
             if self.end_of_dataloader:
@@ -195,12 +194,11 @@ class _Prepared(_Shard):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sampler's state as it was at the last batch that training took."""
-        sampler, (place, counted) = self._feed.sampler, self._feed.progress()
-        reached = states.write({}, place, sampler._cursor.length, steered=True)
-        return {**sampler.state_dict(), **reached, "counted": counted}
+        place, counted = self._feed.progress()
+        return {**self._feed.control.state_at(place), "counted": counted}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        states.check_origin(state, self._feed.sampler._kind)
+        self._feed.control.check_origin(state)
         self._feed.load(state)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -231,7 +229,7 @@ def _find_sampler(source: Any) -> BaseSampler:
 
 
 def _check_ranks(accelerator: Any, sampler: BaseSampler) -> None:
-    if sampler._ranks.group is not None:
+    if Control(sampler).has_group:
         return
     layout = getattr(accelerator, "parallelism_config", None)
     peers = layout.tp_size * layout.cp_size if layout else 1  # These see the same data.
@@ -250,13 +248,16 @@ def _check_batches(accelerator: Any, sampler: BaseSampler) -> None:
             raise ValueError(f"{option} must be off: each rank's sampler draws that rank's own batches")
     # `Trainer` accumulates by itself and leaves this at 1, so 1 proves nothing.
     accumulation = accelerator.gradient_accumulation_steps
-    if isinstance(sampler, SteppedSampler) and accumulation not in (1, sampler._accumulation):
+    if isinstance(sampler, SteppedSampler) and accumulation not in (
+        1,
+        own := len(sampler) // sampler.steps_per_epoch,
+    ):
         raise ValueError(
             f"the sampler's grad_accum_steps must be the accelerator's gradient_accumulation_steps "
-            f"({accumulation}), or its steps are not the optimizer's; found {sampler._accumulation}"
+            f"({accumulation}), or its steps are not the optimizer's; found {own}"
         )
     if isinstance(sampler, IndexSampler) and accelerator.even_batches:
-        most, fewest = sampler._count(0, 0), sampler._count(0, sampler.world_size - 1)
+        most, fewest = -(-sampler.total_size // sampler.world_size), sampler.total_size // sampler.world_size
         if most != fewest:
             raise ValueError(
                 f"the sampler gives some ranks {most} indices and others {fewest}, so a collective could "

@@ -15,7 +15,7 @@ from gpusampler.backends.base import Array, raw_array
 T = TypeVar("T")
 
 
-class Frozen(Generic[T]):
+class HostSnapshot(Generic[T]):
     """Holds NumPy arrays, since multiprocessing would share tensors between processes, not copy them.
 
     The pickle inside is only ever one that this class wrote.
@@ -26,24 +26,24 @@ class Frozen(Generic[T]):
         buffer = io.BytesIO()
         arrays = self._arrays
 
-        class Freezer(pickle.Pickler):
+        class Writer(pickle.Pickler):
             def persistent_id(self, part: Any) -> int | None:
                 if isinstance(part, Tensor):
                     arrays.append((raw_array(part.cpu()).view(f"i{part.element_size()}"), part.dtype))
                     return len(arrays) - 1
                 return -1 if isinstance(part, Backend) else None
 
-        Freezer(buffer).dump(thing)
+        Writer(buffer).dump(thing)
         self._outline = buffer.getvalue()
 
-    def thaw(self, backend: Backend) -> T:
+    def restore(self, backend: Backend) -> T:
         arrays = self._arrays
 
-        class Thawer(pickle.Unpickler):
+        class Reader(pickle.Unpickler):
             def persistent_load(self, index: int) -> Any:
                 if index < 0:
                     return backend
                 array, dtype = arrays[index]
                 return backend.copy(torch.from_numpy(array).view(dtype))
 
-        return cast(T, Thawer(io.BytesIO(self._outline)).load())
+        return cast(T, Reader(io.BytesIO(self._outline)).load())

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpusampler import checks
-from gpusampler.samplers.cursor import Place
+from gpusampler.runtime.cursor import Place
 from gpusampler.streams import base
 
 VERSION = 1
 
 
-def write(config: Mapping[str, Any], place: Place, length: int, steered: bool) -> dict[str, Any]:
+def write(kind: str, config: Mapping[str, Any], place: Place, length: int, steered: bool) -> dict[str, Any]:
     return {
         "version": VERSION,
         "stream": base.VERSION,
+        "sampler": kind,
         **config,
         **place._asdict(),
         "finished": place.position == length,
@@ -47,6 +48,15 @@ def differences(state: Mapping[str, Any], config: Mapping[str, Any]) -> list[str
         for key, own in config.items()
         if not isinstance(found[key], int | float | str) or found[key] != own
     ]
+
+
+def check_config(state: Mapping[str, Any], config: Mapping[str, Any], advice: str = "") -> None:
+    """Refuse a state whose configuration differs, and show both sides."""
+    if different := differences(state, config):
+        found = "; ".join(different) + advice
+        if any(each.startswith("data ") for each in different):
+            found += ". Each array has a digest in data, in order of name; reuse the values of that run"
+        raise ValueError(f"state is from other data or another configuration: {found}")
 
 
 def read_place(state: Mapping[str, Any], length: int, last_epoch: int) -> tuple[Place, bool]:

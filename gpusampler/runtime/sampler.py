@@ -11,15 +11,14 @@ import torch
 import torch.distributed as dist
 
 from gpusampler import checks
-from gpusampler.samplers import state as states
-from gpusampler.samplers.cursor import Cursor, Pass, Place
-from gpusampler.samplers.placement import Placement
-from gpusampler.samplers.ranks import Ranks, distributed
-from gpusampler.samplers.readahead import Items
-from gpusampler.samplers.shutdown import guarded
+from gpusampler.misuse import DatasetLengths, ReadOnce
+from gpusampler.runtime import state as states
+from gpusampler.runtime.cursor import Cursor, Pass, Place
+from gpusampler.runtime.placement import Placement
+from gpusampler.runtime.ranks import Ranks, distributed
+from gpusampler.runtime.readahead import Items
+from gpusampler.runtime.shutdown import guarded
 from gpusampler.streams.base import MAX_EPOCH
-
-MAX_BATCH = 2**28
 
 Plan = Callable[[Place], tuple[Pass, Iterator[Items]]]
 """Given where a pass starts, returns the pass and its items."""
@@ -29,12 +28,19 @@ def check_seed(seed: int) -> int:
     return checks.integer("seed", seed, 0, 2**64 - 1)
 
 
-class BaseSampler(ABC):
+class BaseSampler(ReadOnce, ABC):
+    """A subclass names its `_kind` for states and its `_n` samples, places an order, and plans its passes."""
+
     _kind: str
-    _ranks: Ranks
-    _cursor: Cursor
+    _n: int
     _placement: Placement[Any]
+    _datasets = DatasetLengths()
     _last_epoch = MAX_EPOCH - 1
+
+    def __init__(self, ranks: Ranks, seed: int, epoch_length: int, *, advances: bool) -> None:
+        """`advances` says whether a finished epoch leads to the next without `set_epoch`."""
+        self._ranks, self._epoch_length = ranks, epoch_length
+        self._cursor = Cursor(seed, epoch_length, advances=advances)
 
     @abstractmethod
     def _config(self) -> dict[str, Any]:
@@ -74,34 +80,27 @@ class BaseSampler(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last index handed out. It is plain data, and equal on all ranks."""
-        place, steered = self._cursor.saved()
-        return states.write({"sampler": self._kind, **self._config()}, place, self._cursor.length, steered)
+        return self._state_at(*self._cursor.saved())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, of any world size or device, and with its seed.
 
         A state from other data or another configuration is refused, and then nothing changes.
         """
-        place, steered = self._read(state)
-        self._restore(state, place)
-        self._cursor.load(place, steered)
-
-    def _read(self, state: Mapping[str, Any]) -> tuple[Place, bool]:
-        """Check that a state is this sampler's. Return its place, and whether its epochs were set."""
         states.check_origin(state, self._kind)
-        if differences := states.differences(state, self._config()):
-            found = "; ".join(differences) + self._advice(state)
-            if any(each.startswith("data ") for each in differences):
-                found += ". Each array has a digest in data, in order of name; reuse the values of that run"
-            raise ValueError(f"state is from other data or another configuration: {found}")
-        return states.read_place(state, self._cursor.length, self._last_epoch)
+        self._cursor.load(*self._restore(state))
 
-    def _advice(self, state: Mapping[str, Any]) -> str:
-        """Return how to make a refused state fit, if that can be said."""
-        return ""
+    def _state_at(self, place: Place, steered: bool) -> dict[str, Any]:
+        """Return the state at a place. `steered` says whether the run chooses its epochs itself."""
+        return states.write(self._kind, self._config(), place, self._epoch_length, steered)
 
-    def _restore(self, state: Mapping[str, Any], place: Place) -> None:  # noqa: B027
-        """Check and take over whatever else the state holds."""
+    def _restore(self, state: Mapping[str, Any]) -> tuple[Place, bool]:
+        """Check a state, and take over all that it holds but its place and `steered`, which are returned."""
+        states.check_config(state, self._config())
+        return states.read_place(state, self._epoch_length, self._last_epoch)
+
+    def _take_back(self, batches: int) -> None:
+        """Undo the drawing of the latest batches. That takes nothing where the place decides a batch."""
 
     def check_ranks_agree(self) -> None:
         """Raise `ValueError` on all ranks if they differ in seed, place, data or configuration.
@@ -135,8 +134,13 @@ class BaseSampler(ABC):
         self._cursor.restart()
         return itertools.chain.from_iterable(self._run(plan))
 
-    def _run(self, plan: Plan) -> Iterator[Iterator[Any]]:
+    def _confirm(self) -> None:
+        """Before drawing, make sure that what was assumed at construction still holds."""
         self._ranks.confirm()
+        self._datasets.warn_if_changed()
+
+    def _run(self, plan: Plan) -> Iterator[Iterator[Any]]:
+        self._confirm()
         current, blocks = plan(self._cursor.selected())
         self._cursor.begin(current)
         for items in guarded(blocks):

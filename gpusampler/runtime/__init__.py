@@ -1,0 +1,1 @@
+"""What all samplers share: iteration, read-ahead, ranks, the device, fork and pickle, and state."""

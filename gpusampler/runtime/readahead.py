@@ -1,0 +1,122 @@
+"""Draws blocks of indices ahead of their use, and cuts them into the items that an iterator hands out.
+
+An *item* here is an int or a batch. Batches may all have one size, or each its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from gpusampler.backends import forks
+from gpusampler.streams.base import RankSlice
+from gpusampler.streams.order import IndexStream, Stream
+
+FIRST_BLOCK = 256
+_GROWTH = 4
+_INTS_AT_ONCE = 4096  # Python ints made in a row stay in the cache until they are used
+_TENSORS_AT_ONCE = 128
+
+S = TypeVar("S", bound=Stream)
+Items = list[Any] | tuple[Any, ...]
+Sizes = int | list[int] | None
+"""The size of all batches but perhaps the last, or of each; None if the indices are not batched."""
+
+
+class Block(NamedTuple):
+    """The indices of `items` items in a row, on the device."""
+
+    indices: Tensor
+    sizes: Sizes
+    items: int
+
+
+@dataclass(frozen=True)
+class EvenDraw:
+    """`indices` of a rank's indices, as ints or in batches of `batch`, of which the last may be short."""
+
+    seed: int
+    epoch: int
+    rank_slice: RankSlice
+    indices: int
+    batch: int | None = None
+
+    @property
+    def items(self) -> int:
+        return -(-self.indices // (self.batch or 1))
+
+    def __call__(self, stream: IndexStream, first: int, wanted: int) -> Block:
+        """Queue about `wanted` indices, from item number `first` on."""
+        unit = self.batch or 1
+        items = min(max(wanted // unit, 1), self.items - first)
+        out = stream.backend.empty(min(items * unit, self.indices - first * unit))
+        if items:
+            skip = self.rank_slice.skip + first * unit
+            stream.fill(out, self.seed, self.epoch, self.rank_slice._replace(skip=skip))
+        return Block(out, self.batch, items)
+
+
+def read_ahead(
+    using: Callable[[], AbstractContextManager[S]],
+    draw: Callable[[S, int, int], Block],
+    count: int,
+    *,
+    on_device: bool,
+    first_block: int | None = None,
+) -> Iterator[Items]:
+    """Yield `count` items, a few at a time. While one block is used, the next is under way.
+
+    `using()` lends the stream, and `draw` is called as an `EvenDraw` is. Blocks start small, so that the
+    first index comes at once, and grow, so that launches are few.
+    """
+
+    def start(first: int, wanted: int) -> tuple[Callable[[], Any], Sizes, int, int]:
+        with using() as stream:
+            backend, block = stream.backend, draw(stream, first, wanted)
+            arrival = backend.hand_over(block.indices) if on_device else backend.send_to_host(block.indices)
+        following = min(max(wanted, block.indices.numel()) * _GROWTH, backend.largest_block)
+        return arrival, block.sizes, first + block.items, following
+
+    if not count:
+        return
+    first, wanted = 0, first_block or FIRST_BLOCK
+    coming, generation = start(first, wanted), forks.generation
+    while first < count:
+        if generation != forks.generation:  # the parent's device will never deliver to this child
+            coming = start(first, wanted)
+        arrival, sizes, first, wanted = coming
+        indices = arrival()
+        if first < count:
+            coming, generation = start(first, wanted), forks.generation
+        yield from _cut(indices, sizes)
+
+
+def _cut(indices: Any, sizes: Sizes) -> Iterator[Items]:
+    """Yield the ints, lists of ints or tensors of an array or a tensor, a few at a time."""
+    if sizes is None:
+        ints = memoryview(indices)  # its `tolist` is faster than NumPy's
+        for first in range(0, len(ints), _INTS_AT_ONCE):
+            yield ints[first : first + _INTS_AT_ONCE].tolist()
+    elif isinstance(sizes, int):
+        yield from _cut_evenly(indices, sizes)
+    elif isinstance(indices, Tensor):
+        yield indices.split(sizes)
+    else:
+        ints = memoryview(indices)
+        yield [ints[a:b].tolist() for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def _cut_evenly(indices: Any, batch: int) -> Iterator[Items]:
+    tensors, whole = isinstance(indices, Tensor), len(indices) // batch * batch
+    rows = indices[:whole].reshape(-1, batch)
+    at_once = _TENSORS_AT_ONCE if tensors else max(1, _INTS_AT_ONCE // batch)
+    for first in range(0, len(rows), at_once):
+        some = rows[first : first + at_once]
+        yield some.unbind() if tensors else memoryview(some).tolist()
+    if whole < len(indices):
+        yield [indices[whole:] if tensors else indices[whole:].tolist()]

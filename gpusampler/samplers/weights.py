@@ -1,0 +1,53 @@
+"""The weights of sources, in any form that users give them, as one checked number for each source."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from gpusampler.arrays import as_vector
+from gpusampler.checks import Number
+from gpusampler.schedules import by_name
+
+
+def weights_row(
+    step: int, given: Any, names: Sequence[Any] | None, sizes: Sequence[int]
+) -> tuple[Number, ...]:
+    """Check the weights that hold from a step on. `names` is None if the sources have none."""
+    label = f"weights at step {step}" if step else "weights"
+    if len(sizes) == 1 and isinstance(given, int | float):
+        given = [given]
+    weights: list[Number] = as_vector(label, _in_order(label, given, names, len(sizes))).tolist()
+    if len(weights) != len(sizes):
+        raise ValueError(
+            f"{label} must have one entry for each of the {len(sizes)} sources; found {len(weights)}"
+        )
+    for name, weight, size in zip(names or range(len(sizes)), weights, sizes, strict=True):
+        if not 0 <= weight < float("inf"):
+            raise ValueError(f"{label} must be finite and not negative; found {weight} for source {name!r}")
+        if weight and not size:
+            raise ValueError(f"{label} must be 0 for source {name!r}, which is empty; found {weight}")
+    if not any(weights):
+        raise ValueError(f"{label} must have a positive entry; found only zeros")
+    return tuple(weight + 0 for weight in weights)
+
+
+def _in_order(label: str, given: Any, names: Sequence[Any] | None, count: int) -> Any:
+    """Return weights that have names as a list in the sources' order, and others as they are."""
+    named = by_name(label, given)
+    if named is None:
+        return given
+    keys = range(count) if names is None else names
+    if not (strangers := named.keys() ^ set(keys)):
+        return [named[key] for key in keys]
+    if names is None and not isinstance(given, dict):  # a Series, which has an index whether meant or not
+        warnings.warn(
+            f"{label} are named {list(named)[:5]}, but the sources have no names, so they are matched by "
+            "position; give the sources as a dict",
+            stacklevel=2,
+        )
+        return list(named.values())
+    raise ValueError(
+        f"{label} must have exactly the sources as keys; they differ in {sorted(strangers, key=str)[:5]}"
+    )

@@ -1,0 +1,1 @@
+"""`Loader`, and what fits it to each training framework. Importing this loads no framework."""
