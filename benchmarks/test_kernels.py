@@ -6,7 +6,15 @@ import torch
 
 from benchmarks.conftest import lognormal
 from benchmarks.test_budgets import curriculum
-from gpusampler import DistributedDeterministicSampler, DistributedRandomSampler, PrioritySampler, backends
+from gpusampler import (
+    DataSampler,
+    DistributedDeterministicSampler,
+    DistributedRandomSampler,
+    Packed,
+    PrioritySampler,
+    Source,
+    backends,
+)
 from gpusampler.backends import signatures as sig
 from gpusampler.streams.columns import Column, UserArray
 from gpusampler.streams.criteria import places_of
@@ -38,6 +46,11 @@ def launches(scaled):
         DistributedRandomSampler(n, weights=lognormal(n), replacement=False, device="cpu").indices()
         list(curriculum(n, device="cpu").tensors())
         places_of(backend, Column.load(backend, UserArray("ids", torch.from_numpy(np.argsort(lognormal(n))))))
+        lengths = np.minimum(1 + (250 * lognormal(n)).astype(np.int64), 4096)
+        old = DataSampler(n, batch_size=n // 2, device="cpu")
+        old.seek(1)
+        packed = DataSampler(Source(n, lengths=lengths), batch_size=Packed(16_384), device="cpu")
+        list(packed.continue_from(old).tensors())
         priority = PrioritySampler(lognormal(n), batch_size=n // 16, device="cpu")
         priority.update(ids := priority.sample(), priority.probabilities(ids))
     return backend, largest

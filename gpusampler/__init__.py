@@ -4,14 +4,19 @@ The public API is `__all__`, here and in `gpusampler.deepspeed`. All other modul
 """
 
 from gpusampler.analysis import Total, analyze
+from gpusampler.batching.grouped import Grouped
+from gpusampler.batching.packed import Packed
+from gpusampler.batching.padded import Padded
 from gpusampler.formats import load_metric
 from gpusampler.previews import Preview, preview
 from gpusampler.samplers.curriculum import CurriculumSampler
+from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.embed import embed_shuffle
 from gpusampler.samplers.index import DistributedDeterministicSampler, DistributedRandomSampler
 from gpusampler.samplers.metrics import Metric
 from gpusampler.samplers.mixture import MixtureSampler
 from gpusampler.samplers.priority import PrioritySampler
+from gpusampler.samplers.source import Blocks, Source
 from gpusampler.schedules import Discrete, Linear, Root
 from gpusampler.trainers.accelerate import prepare_loader
 from gpusampler.trainers.loader import Loader
@@ -19,17 +24,23 @@ from gpusampler.trainers.loader import Loader
 __version__ = "0.1.0"
 
 __all__ = [
+    "Blocks",
     "CurriculumSampler",
+    "DataSampler",
     "Discrete",
     "DistributedDeterministicSampler",
     "DistributedRandomSampler",
+    "Grouped",
     "Linear",
     "Loader",
     "Metric",
     "MixtureSampler",
+    "Packed",
+    "Padded",
     "Preview",
     "PrioritySampler",
     "Root",
+    "Source",
     "Total",
     "analyze",
     "embed_shuffle",

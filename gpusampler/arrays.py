@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,26 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
     if tensor.data_ptr() % tensor.element_size():
         tensor = tensor.clone()
     return tensor.as_strided((len(tensor),), (1,))  # a lone element may have any stride
+
+
+def as_labels(labels: Any) -> tuple[list[str], Tensor]:
+    """Return labels as numbers. Strings become their places among the sorted names, which come first."""
+    names, numbers = _numbered(labels)
+    return names, as_vector("labels", numbers)
+
+
+def _numbered(labels: Any) -> tuple[list[str], Any]:
+    """Return the sorted names of labels that are strings, and their places among them; or else the labels."""
+    if isinstance(labels, str | Mapping) or not is_sized(labels) or hasattr(labels, "is_cuda"):
+        return [], labels
+    plain = (each.as_py() if hasattr(each, "as_py") else each for each in labels)
+    if not isinstance(next((each for each in plain if each is not None and each == each), None), str):
+        return [], labels
+    try:
+        names, places = np.unique(np.asarray(labels, object), return_inverse=True)
+    except TypeError:
+        raise TypeError("labels must be all strings or all numbers, with none missing") from None
+    return names.tolist(), places
 
 
 def _is_ready(tensor: Tensor) -> bool:

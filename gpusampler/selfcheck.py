@@ -11,12 +11,17 @@ from typing import Any
 import numpy as np
 
 from gpusampler.backends.base import Array
+from gpusampler.batching.grouped import Grouped
+from gpusampler.batching.packed import Packed
+from gpusampler.batching.padded import Padded
 from gpusampler.samplers.curriculum import CurriculumSampler
+from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.embed import embed_shuffle
 from gpusampler.samplers.index import DistributedDeterministicSampler, DistributedRandomSampler
 from gpusampler.samplers.metrics import Metric
 from gpusampler.samplers.mixture import MixtureSampler
 from gpusampler.samplers.priority import PrioritySampler
+from gpusampler.samplers.source import Blocks, Source
 from gpusampler.schedules import Discrete, Linear, Root
 
 _N = 3001
@@ -74,6 +79,43 @@ def _labels() -> Iterable[int]:
     return _batches(MixtureSampler.from_labels(_ints(50) // 7 - 2, batch_size=50, rank=0, world_size=1))
 
 
+def _blend(sources: Any, weights: Any = None, **options: Any) -> DataSampler:
+    options = {"batch_size": 12, "rank": 1, "world_size": 2, "grad_accum_steps": 2, "seed": _SEED, **options}
+    return DataSampler(sources, weights, **options)
+
+
+def _corpora(grown: int = 0, exclude: int = 7) -> dict[str, Source]:
+    loss = Metric(_ints(64), Linear(5, 100, 30, increment=5), by="percentile")
+    return {
+        "web": Source(_N, metrics=loss, exclude=range(0, _N, exclude)),
+        "log": Source(90, ids=np.arange(70) * 37 % 90, shuffle=False),
+        "shards": Source(503 + grown, shuffle=Blocks(20, 3)),
+    }
+
+
+def _taken_over() -> Iterable[int]:
+    old = _blend(_corpora(), [5, 1, 2])
+    new = _blend(
+        {**_corpora(40, 11), "code": 300}, Discrete([[1, 1, 1, 1], [3, 0, 1, 2]], [25]), batch_size=10
+    )
+    return _batches(new.continue_from(old, step=14, skip=2), 14)
+
+
+def _texts(rule: Packed | Padded, step: int = 0, n: int = _N) -> DataSampler:
+    lengths = 1 + _ints(400, n) ** 2 // 400
+    curriculum = Source(_N, lengths=lengths[:_N], metrics=Metric(_ints(64), Discrete([20, 45, 63], [3, 9])))
+    sampler = _blend([curriculum, Source(n, lengths=lengths)], [2, 1], batch_size=rule)
+    sampler.seek(step)
+    return sampler
+
+
+def _packed_taken_over() -> Iterable[int]:
+    grown = _texts(Packed(4096), n=_N + 500).continue_from(_texts(Packed(4096), 5).state_dict())
+    return itertools.chain(
+        _batches(grown, 5), _batches(_texts(Padded(4096), n=_N + 500).continue_from(grown, 12), 12)
+    )
+
+
 CASES: dict[str, Callable[[], Iterable[int]]] = {
     "in_order": lambda: DistributedDeterministicSampler(90, rank=2, world_size=3),
     "shuffle_7": lambda: _shuffle(7),
@@ -111,6 +153,20 @@ CASES: dict[str, Callable[[], Iterable[int]]] = {
     "priority": _priority,
     "weighted_shuffle": lambda: _shuffle(
         _N, epoch=2, weights=_spread_weights(), replacement=False, num_draws=2500, seed=_SEED
+    ),
+    "data": lambda: _batches(_blend(_corpora(), Discrete([[5, 1, 2], [1, 0, 0.3], [2, 2, 1]], [11, 29]))),
+    "data_ramp": lambda: _batches(
+        _blend([10, 200, 900], temperature=2, batch_size=Discrete([3, 9], [20]), repeats=3)
+    ),
+    "data_far_step": lambda: _batches(_blend([7, 10**12], [1, 1e-3]), step=10**12),
+    "data_taken_over": _taken_over,
+    "packed": lambda: _batches(_texts(Packed(4096, max_samples=60))),
+    "packed_best_fit": lambda: _batches(_blend(Source(_N, lengths=150 + _ints(350)), batch_size=Packed(999))),
+    "packed_later_lap": lambda: _batches(_texts(Packed(4096)), step=10**6),
+    "packed_taken_over": _packed_taken_over,
+    "padded": lambda: _batches(_texts(Padded(3000, multiple_of=2))),
+    "grouped": lambda: _batches(
+        _blend([Source(_N, labels=_ints(700)), 50], [3, 1], batch_size=Grouped(4, 3))
     ),
 }
 

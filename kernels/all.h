@@ -1,5 +1,7 @@
 // Every kernel, as X(exported name, struct).
 #pragma once
+#include "marks.h"
+#include "rows.h"
 #include "sorting.h"
 #include "stages.h"
 #include "tree.h"
@@ -18,6 +20,14 @@
   X(invert_ids, InvertIds)       \
   X(digits, Digits)              \
   X(waiting_times, WaitingTimes) \
+  X(flag_repeats, FlagRepeats)   \
+  X(gather_keys, GatherKeys)     \
+  X(set_flags, SetFlags)         \
+  X(pack_marks, PackMarks)       \
+  X(unpack_marks, UnpackMarks)   \
+  X(draw_blend, DrawBlend)       \
+  X(size_rows, SizeRows)         \
+  X(fill_rows, FillRows)         \
   X(draw_windows, DrawWindows)   \
   X(scale_weights, ScaleWeights) \
   X(draw_weighted, DrawWeighted) \

@@ -77,7 +77,7 @@ struct Histogram {
   }
 };
 
-// Raises stage[i] to the first stage at which one metric admits sample i. stage_of has an entry for
+// Raises each sample's stage to the first at which one metric admits it. stage_of has an entry for
 // each cutoff, and a last one for samples that none admits.
 struct Unlock {
   u16* stage;
@@ -90,7 +90,10 @@ struct Unlock {
     u64 below[L], tie[L];
     values.load(first, lanes, key);
     cutoffs.rank(first, lanes, key, below, tie);
-    EACH_LANE stage[first + lane] = larger(stage[first + lane], (u16)stage_of[below[lane]]);
+    u64 id[L];
+    EACH_LANE id[lane] = first + lane;
+    values.ids.look_up(id, lanes);
+    EACH_LANE stage[id[lane]] = larger(stage[id[lane]], (u16)stage_of[below[lane]]);
   }
 };
 

@@ -80,18 +80,19 @@ struct Summarize {
   Values values;
   u64 n;
   u64 workers;
+  u64 start;  // the first value that counts
 
   template <int L> INLINE void run(u64 first, int count) const {
     for (u64 worker = first; worker < first + count; ++worker) {
       i64 least = (i64)(TOP_BIT - 1), most = (i64)TOP_BIT;
       u64 digest = 0;
-      EACH_TILE(worker, workers, n) {
+      EACH_TILE(worker, workers, n - start) {
         i64 key[L];
-        values.load(tile, lanes, key);
+        values.load(start + tile, lanes, key);
         EACH_LANE {
           least = smaller(least, key[lane]);
           most = larger(most, key[lane]);
-          u64 x = ((u64)key[lane] ^ values.bias()) + (tile + lane + 1) * 0x9E3779B97F4A7C15ull;
+          u64 x = ((u64)key[lane] ^ values.bias()) + (start + tile + lane + 1) * 0x9E3779B97F4A7C15ull;
           x = (x ^ (x >> 32)) * 0xBF58476D1CE4E5B9ull;
           digest += x ^ (x >> 29);
         }

@@ -1,4 +1,4 @@
-"""The streams of docs/how-it-works.md by brute force: sets, loops and Python ints, and nothing of ours."""
+"""The streams of docs/streams.md by brute force: sets, loops and Python ints, and nothing of ours."""
 
 import bisect
 import functools

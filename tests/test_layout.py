@@ -8,6 +8,7 @@ import gpusampler
 LAYERS = [
     {"checks", "launchers", "misuse"},
     {"backends", "schedules"},
+    {"batching"},
     {"streams", "formats"},
     {"arrays"},
     {"runtime"},

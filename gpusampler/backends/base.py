@@ -96,6 +96,10 @@ class Backend(ABC):
     def hand_over(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Prepare to pass on a tensor made `aside`. The function returned makes it safe for its caller."""
 
+    def places_of(self, tensor: Tensor, value: int) -> Tensor:
+        """Return where a tensor holds a value. Waits for the device."""
+        return (tensor == value).nonzero().view(-1)
+
     def take(self, tensor: Tensor) -> Tensor:
         """Return a tensor on the device, copied only if it is elsewhere."""
         return tensor if tensor.device == self.device else self.copy(tensor)
@@ -137,6 +141,9 @@ class HostBackend(Backend):
 
     def search(self, ascending: Tensor, targets: Tensor) -> Tensor:
         return torch.from_numpy(np.searchsorted(ascending.numpy(), targets.numpy(), side="right"))
+
+    def places_of(self, tensor: Tensor, value: int) -> Tensor:
+        return torch.from_numpy(np.flatnonzero(tensor.numpy() == value))
 
     def sorted_ids(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(np.sort(raw_array(ids)).astype(np.int64))

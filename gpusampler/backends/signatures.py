@@ -18,6 +18,7 @@ from torch import Tensor
 
 Longs = Annotated[Tensor, torch.int64]
 MaybeLongs = Annotated[Tensor | None, torch.int64]
+Bytes = Annotated[Tensor, torch.uint8]
 MaybeBytes = Annotated[Tensor | None, torch.uint8]
 Shorts = Annotated[Tensor, torch.int16]
 Doubles = Annotated[Tensor, torch.float64]
@@ -28,6 +29,9 @@ POSITION, SEED, BAD_ENTRIES, UNIFORM_DRAWS = range(4)
 FAN_BITS = 4
 FAN = 1 << FAN_BITS
 INFINITE_KEY = 0x7FF << 52
+SHUFFLED, IN_ORDER = range(2)
+IN_USUAL, IN_CARRIED = 2**62, 2**63
+SOURCE_WORDS, PATTERN_WORDS, ENTRY_WORDS = 4, 8, 5
 
 
 class Divisor(NamedTuple):
@@ -75,6 +79,11 @@ class Values(NamedTuple):
         else:
             kind = SIGNED if data.dtype.is_signed else UNSIGNED
         return cls(data, data.element_size(), kind, real, Ids.of(ids))
+
+    @classmethod
+    def unsigned(cls, data: Tensor) -> Values:
+        """Return ids or flags of ours, which narrow tensors store as if they were signed."""
+        return cls(data, data.element_size(), SIGNED if data.element_size() == 8 else UNSIGNED, False, Ids())
 
     def of_ids(self, ids: Tensor | None) -> Values:
         """Return the values of some samples; None stands for all."""
@@ -130,6 +139,37 @@ class Entries(NamedTuple):
     weights: Values
 
 
+class Steps(NamedTuple):
+    repeats: Divisor
+    items: Divisor
+    position: int = 0
+    domain: int = 0
+
+
+class Sources(NamedTuple):
+    nodes: MaybeLongs
+    root: int
+    done: int
+    any_in_order: int = 0
+
+
+class Laps(NamedTuple):
+    table: Longs
+    seed: int
+    window_domain: int
+
+
+class Plans(NamedTuple):
+    table: MaybeLongs
+    patterns: int
+    ids: Ids
+
+
+class BothPlans(NamedTuple):
+    usual: Plans
+    carried: Plans
+
+
 class Philox(NamedTuple):
     out: Longs
     seed: int
@@ -154,6 +194,7 @@ class Summarize(NamedTuple):
     values: Values
     n: int
     workers: int
+    start: int = 0
 
 
 class Histogram(NamedTuple):
@@ -206,6 +247,66 @@ class Digits(NamedTuple):
 class WaitingTimes(NamedTuple):
     out: Longs
     weights: Values
+    seed: int
+    domain: int
+
+
+class FlagRepeats(NamedTuple):
+    out: Shorts
+    values: Values
+
+
+class GatherKeys(NamedTuple):
+    out: Longs
+    values: Values
+
+
+class SetFlags(NamedTuple):
+    flags: Shorts
+    ids: Ids
+    start: int = 0
+    base: int = 0
+    value: int = 0
+    only_raise: int = 0
+
+
+class PackMarks(NamedTuple):
+    marks: Bytes
+    flags: Shorts
+    n: int
+
+
+class UnpackMarks(NamedTuple):
+    flags: Shorts
+    marks: Bytes
+
+
+class DrawBlend(NamedTuple):
+    out: Longs
+    keys: MaybeLongs
+    rank_slice: RankSlice
+    steps: Steps
+    sources: Sources
+    laps: Laps
+    usual: Ids
+    carried: Ids
+
+
+class SizeRows(NamedTuple):
+    sizes: Longs
+    patterns: Longs
+    rows: Longs
+    plans: BothPlans
+
+
+class FillRows(NamedTuple):
+    out: Longs
+    ends: Longs
+    patterns: Longs
+    rows: Longs
+    keys: Longs
+    count: int  # type: ignore[assignment]
+    plans: BothPlans
     seed: int
     domain: int
 
@@ -284,6 +385,14 @@ Kernel = (
     | InvertIds
     | Digits
     | WaitingTimes
+    | FlagRepeats
+    | GatherKeys
+    | SetFlags
+    | PackMarks
+    | UnpackMarks
+    | DrawBlend
+    | SizeRows
+    | FillRows
     | DrawWindows
     | ScaleWeights
     | DrawWeighted

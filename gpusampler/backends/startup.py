@@ -10,6 +10,7 @@ result, and the kernels that permute come last, after the arithmetic that they r
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -130,8 +131,8 @@ def summarize(t: Trial) -> Results:
     data, ids = t.put(t.random.integers(0, 256, 8 * N, np.uint8) & 0xBF), t.ints(0, N, np.int32)
     dtypes = (torch.uint8, torch.int16, torch.uint64, torch.half, torch.bfloat16, torch.float, torch.double)
     as_reals = [sig.Values.of(data.view(dtype), real=True, ids=ids) for dtype in (torch.int64, torch.uint64)]
-    for values in [*(sig.Values.of(data.view(dtype)) for dtype in dtypes), *as_reals]:
-        kernel = t.run(sig.Summarize(t.zeros(3 * t.workers), values, N, t.workers), t.workers)
+    for start, values in enumerate([*(sig.Values.of(data.view(dtype)) for dtype in dtypes), *as_reals]):
+        kernel = t.run(sig.Summarize(t.zeros(3 * t.workers), values, N, t.workers, start), t.workers)
         least, most, digests = t.read(kernel.out).reshape(3, -1)
         yield np.array([least.min(), most.max(), digests.sum()])
 
@@ -167,6 +168,53 @@ def invert_ids(t: Trial) -> Results:
 def digits(t: Trial) -> Results:
     values = sig.Values.of(t.ints(-(2**40), 2**40), ids=t.ints(0, N, np.int32))
     yield t.run(sig.Digits(t.zeros(N, torch.int16), values, -(2**40), 2**40 + 2**39, 27, 13)).out
+
+
+@_case
+def flag_repeats(t: Trial) -> Results:
+    values = sig.Values.of(t.ints(0, 2, np.int8), ids=t.ints(0, N))
+    yield t.run(sig.FlagRepeats(t.ints(2, 9, np.int16), values)).out
+
+
+@_case
+def gather_keys(t: Trial) -> Results:
+    yield t.run(sig.GatherKeys(t.zeros(), sig.Values.of(t.ints(-(2**60), 2**60), ids=t.ints(0, N)))).out
+
+
+@_case
+def set_flags(t: Trial) -> Results:
+    ids = sig.Ids.of(t.put(t.random.permutation(N) + 2**40))
+    for only_raise in (False, True):
+        yield t.run(sig.SetFlags(t.ints(0, 9, np.int16), ids, 3, 2**40, 5, only_raise), N - 3).flags
+
+
+@_case
+def pack_marks(t: Trial) -> Results:
+    flags = t.put(t.random.integers(0, 3, 8 * N - 3), np.int16)
+    yield t.run(sig.PackMarks(t.zeros(N, torch.uint8), flags, len(flags))).marks
+
+
+@_case
+def unpack_marks(t: Trial) -> Results:
+    yield t.run(sig.UnpackMarks(t.zeros(N, torch.int16), t.ints(128, 256, np.uint8))).flags
+
+
+def _plans(t: Trial) -> tuple[sig.BothPlans, Array, Array]:
+    """Return plans of two patterns in both stores, the addresses of some rows, and those rows' patterns."""
+    patterns = [0, 5, 18, 1, sig.IN_USUAL + 9, 2**40, 33, 1], [70, 7, 28, 0, sig.IN_CARRIED, 0, 33, 0]
+    entries = [0, 2, 0, 140, 0], [2, 5, 140, 300, 90], [0, 7, 440, 3, 1]
+    table = t.put([69, 99, *itertools.chain(*patterns, *entries), 200, 300, 440, 2**64 - 200], np.uint64)
+    plans = (sig.Plans(table.view(torch.int64), 2, sig.Ids.of(t.ints(0, 2**31, np.int32))) for _ in range(2))
+    rows = t.random.integers(0, 100, N, np.uint64)
+    addresses = rows + t.random.choice(np.array([sig.IN_USUAL, sig.IN_CARRIED], np.uint64), N)
+    return sig.BothPlans(*plans), addresses.view(np.int64), np.where(rows < 70, 2, 2 + sig.PATTERN_WORDS)
+
+
+@_case
+def size_rows(t: Trial) -> Results:
+    plans, rows, _ = _plans(t)
+    kernel = t.run(sig.SizeRows(t.zeros(), t.zeros(), t.put(rows), plans))
+    yield from (kernel.sizes, kernel.patterns)
 
 
 @_case
@@ -254,7 +302,8 @@ def histogram(t: Trial) -> Results:
 def unlock(t: Trial) -> Results:
     for by_ties in (False, True):
         stage, stage_of = t.ints(0, 3, np.int16), t.put([1, 2, 4, 7, 300])
-        yield t.run(sig.Unlock(stage, t.metric(by_ties), t.cutoffs(by_ties), stage_of)).stage
+        values = t.metric(by_ties).of_ids(t.put(t.random.permutation(N)) if by_ties else None)
+        yield t.run(sig.Unlock(stage, values, t.cutoffs(by_ties), stage_of)).stage
 
 
 @_case
@@ -265,3 +314,46 @@ def draw_windows(t: Trial) -> Results:
     for clusters in (sig.Clusters(), sig.Clusters(table, 3, _DOMAIN + 1)):
         length, order = sig.Divisor.of(500), sig.Ids.of(t.ints(-(2**31), 2**31, np.int32))
         yield t.run(sig.DrawWindows(t.zeros(), _SLICE, _SEED, _DOMAIN, 2**40, length, clusters, order)).out
+
+
+@_case
+def draw_blend(t: Trial) -> Results:
+    """Three sources: one shuffled whose pool grows, one in order, and one in blocks."""
+    leaf, never = 2**63, sig.MASK
+    runs = (
+        [sig.IN_USUAL, 100, 7, 0],
+        [sig.IN_CARRIED + 100, 60, 8, 0],
+        [0, 47, 2**40, 2**50],
+    )  # at 12, 16 and 20
+    merge, blocks = (
+        [2**64 // 130 * 70 + 99, 2**63, leaf + 12, leaf + 16, 30, 0],
+        [5, never // 5, 3, never // 3],
+    )
+    first = [0, 0, 0, 0, leaf + 12, never // 100, 30, 130, 24, 0, leaf + 12, never // 100, never]  # at 34
+    others = [0, 20, leaf + 20, 27, leaf + 20, never // 47, never]  # at 47
+    sources = [34, 1, _DOMAIN, sig.SHUFFLED], [47, 0, _DOMAIN + 1, sig.IN_ORDER], [47, 0, _DOMAIN + 2, 30]
+    table = t.put([*itertools.chain(*sources, *runs, merge, blocks, first, others)], np.uint64).view(
+        torch.int64
+    )
+    nodes = t.put(
+        [2**64 // 5 * 4, 5, 6, leaf + 2, 0, 9, 2**64 // 3 * 2, 2**63, leaf, leaf + 1, 0, 0], np.uint64
+    )
+    blend = sig.Sources(nodes.view(torch.int64), 0, 3, True), sig.Laps(table, _SEED, _DOMAIN + 3)
+    usual, carried = sig.Ids.of(t.ints(0, 2**31, np.int32)), sig.Ids.of(t.ints(0, 2**60))
+    for keys, repeats, origin in [(None, 2, 0), (t.zeros(), 1, 2**32 - 900)]:
+        steps = sig.Steps(sig.Divisor.of(repeats), sig.Divisor.of(21), 2**40, _DOMAIN + 4)
+        yield t.run(
+            sig.DrawBlend(t.zeros(), keys, _SLICE._replace(origin=origin), steps, *blend, usual, carried)
+        ).out
+    assert keys is not None
+    yield keys
+
+
+@_case
+def fill_rows(t: Trial) -> Results:
+    plans, rows, patterns = _plans(t)
+    ends = t.put(np.where(patterns == 2, 5, 7).cumsum())
+    kernel = sig.FillRows(
+        t.zeros(), ends, t.put(patterns), t.put(rows), t.ints(0, 2**62), N, plans, _SEED, _DOMAIN
+    )
+    yield t.run(kernel).out

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
 from gpusampler import checks
-from gpusampler.arrays import as_vector, is_sized
+from gpusampler.arrays import as_labels, as_vector, is_sized
 from gpusampler.checks import Number
 from gpusampler.misuse import DatasetLengths, length_of
 from gpusampler.runtime.placement import Device, Placement
@@ -108,8 +108,7 @@ class MixtureSampler(ScheduledSampler[StagedStream]):
         `labels` has a number or a string for each sample, and indices address it. `weights` may also be
         a dict or a pandas Series by class. The keywords are the constructor's.
         """
-        names, numbers = _numbered(labels)
-        vector = as_vector("labels", numbers)
+        names, vector = as_labels(labels)
         classes, sizes = mixture.count_classes(vector)
         return cls(_Classes(UserArray("labels", vector), names or classes, sizes), weights, **options)
 
@@ -133,20 +132,6 @@ def _sizes(sizes: Any) -> tuple[list[int], DatasetLengths]:
         raise ValueError(f"the number of sources must be from 1 to {mixture.MAX_SOURCES:,}")
     found = [checks.integer(f"sizes[{i}]", size, 0) for i, size in enumerate(found)]
     return found, DatasetLengths((each, found[i]) for i, each in datasets.items())
-
-
-def _numbered(labels: Any) -> tuple[list[str], Any]:
-    """Return the sorted names of labels that are strings, and their places among them; or else the labels."""
-    if isinstance(labels, str | Mapping) or not is_sized(labels) or hasattr(labels, "is_cuda"):
-        return [], labels
-    plain = (each.as_py() if hasattr(each, "as_py") else each for each in labels)
-    if not isinstance(next((each for each in plain if each is not None and each == each), None), str):
-        return [], labels
-    try:
-        names, places = np.unique(np.asarray(labels, object), return_inverse=True)
-    except TypeError:
-        raise TypeError("labels must be all strings or all numbers, with none missing") from None
-    return names.tolist(), places
 
 
 def _row(names: Sequence[Any] | None, sizes: list[int], step: int, results: list[Any]) -> Row:

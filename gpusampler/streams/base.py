@@ -31,6 +31,9 @@ class Purpose(IntEnum):
     TIE = 6
     PRIORITY = 7
     WAIT = 8
+    TURN = 9
+    ITEM = 10
+    MEMBER = 11
 
     def domain(self, number: int = 0) -> int:
         return self << 56 | number

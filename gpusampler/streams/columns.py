@@ -6,11 +6,13 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
+from gpusampler.backends.base import raw_array
 from gpusampler.checks import Number
 
 
@@ -32,21 +34,25 @@ class Column(NamedTuple):
     digest: int
 
     @classmethod
-    def load(cls, backend: Backend, array: UserArray) -> Column:
-        """Move an array to the device, and check it. Waits for the device."""
-        values = sig.Values.of(backend.take(array.data), real=array.weights)
-        column = cls(array.name, values, *summarize(backend, values, len(array.data)))
+    def load(cls, backend: Backend, array: UserArray, ids: Tensor | None = None) -> Column:
+        """Move an array to the device, and check the values of some ids, by default all.
+
+        Waits for the device.
+        """
+        values = sig.Values.of(backend.take(array.data), real=array.weights, ids=ids)
+        column = cls(array.name, values, *summarize(backend, values, len(array.data if ids is None else ids)))
         largest = max(-column.least, column.most)
         if array.weights and (column.least < 0 or largest >= sig.INFINITE_KEY):
             weights = array.data.double()
-            _refuse(array, "be finite and not negative", ~(weights.isfinite() & (weights >= 0)))
+            refuse(array, "be finite and not negative", ~(weights.isfinite() & (weights >= 0)))
         if column.is_float and largest > sig.INFINITE_KEY:
-            _refuse(array, "not hold NaN", array.data.isnan())
+            refuse(array, "not hold NaN", array.data.isnan(), ids)
         return column
 
     @property
     def n(self) -> int:
-        return self.values.data.numel()
+        ids = self.values.ids.data
+        return (self.values.data if ids is None else ids).numel()
 
     @property
     def is_float(self) -> bool:
@@ -89,16 +95,21 @@ def key_of_float(value: float) -> int:
     return -magnitude if value < 0 else magnitude
 
 
-def summarize(backend: Backend, values: sig.Values, n: int) -> tuple[int, int, int]:
-    """Return the least key, the most, and a digest of the first n values. Waits for the device."""
-    workers = backend.workers(n)
+def summarize(backend: Backend, values: sig.Values, n: int, start: int = 0) -> tuple[int, int, int]:
+    """Return the least key, the most, and a digest of the values from `start` to n. Waits for the device."""
+    workers = backend.workers(n - start)
     parts = backend.empty(3 * workers)
-    backend.launch(sig.Summarize(parts, values, n, workers), workers, work=n)
+    backend.launch(sig.Summarize(parts, values, n, workers, start), workers, work=n - start)
     rows = parts.view(3, workers)
     least, most, digest = torch.stack([rows[0].min(), rows[1].max(), rows[2].sum()]).tolist()
     return least, most, digest & sig.MASK
 
 
-def _refuse(array: UserArray, rule: str, bad: Tensor) -> None:
-    index = int(bad.view(torch.uint8).argmax())
-    raise ValueError(f"{array.name} must {rule}; found {array.data[index].item()} at index {index}")
+def refuse(array: UserArray, rule: str, bad: Tensor, ids: Tensor | None = None, remedy: str = "") -> None:
+    """Raise an error that names the first sample that is `bad`, among some ids or all, if there is one."""
+    found = bad.cpu().numpy().nonzero()[0]
+    if ids is not None:
+        found = found[np.isin(found, raw_array(ids.cpu()))]
+    if len(found):
+        where = f"found {array.data[int(found[0])].item()} at index {found[0]}"
+        raise ValueError(f"{array.name} must {rule}; {where}{remedy and f'. To go on, {remedy}'}")

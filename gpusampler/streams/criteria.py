@@ -40,11 +40,15 @@ class Criterion(ABC):
         """Return the cutoff of each level. Waits for the device only at a level's first use."""
         return [Cutoff(level, self.column.n - 1) for level in levels]
 
-    def level(self, difficulty: Number, step: int) -> int:
+    def level_if_any(self, difficulty: Number) -> int | None:
+        """Return a difficulty's level, or None if it admits no sample."""
         level = self._level(difficulty)
-        if level < self.bottom:
+        return None if level < self.bottom else min(level, self.top)
+
+    def level(self, difficulty: Number, step: int) -> int:
+        if (level := self.level_if_any(difficulty)) is None:
             raise ValueError(f"the pool is empty at step {step}: {self.describe(difficulty)}")
-        return min(level, self.top)
+        return level
 
     def describe(self, difficulty: Number) -> str:
         return f"{self.name} has difficulty {difficulty}, and its smallest value is {self.smallest}"

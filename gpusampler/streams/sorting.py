@@ -54,3 +54,37 @@ def sort_ids(
         )
     assert ids is not None
     return ids
+
+
+def sort_by_stage(
+    backend: Backend, stage: Tensor, stages: int, ids: Tensor | None, n: int
+) -> tuple[Tensor, list[int]]:
+    """Return some of n ids, by default all, in the order of their stages, and how many each has. Waits."""
+    chunks = count_keys(backend, _at(backend, stage, ids), stages)
+    sizes = chunks.counters[-1].tolist()
+    return place_sorted(backend, chunks, backend.empty(chunks.n, id_dtype(n)), ids), sizes
+
+
+def keep_unflagged(backend: Backend, flags: Tensor, ids: Tensor | None = None) -> Tensor:
+    """Return those of some ids, by default all, whose flag is 0 and not 1. They keep their order. Waits."""
+    dtype = id_dtype(len(flags))
+    if not len(flags if ids is None else ids):
+        return backend.empty(0, dtype)
+    chunks = count_keys(backend, _at(backend, flags, ids), 2)
+    return place_sorted(backend, chunks, backend.empty(int(chunks.counters[-1, 0]), dtype), ids)
+
+
+def gather(backend: Backend, values: sig.Values, ids: Tensor | None = None) -> Tensor:
+    """Return the keys of some values, by default all, as int64."""
+    out = backend.empty(len(values.data if ids is None else ids))
+    backend.launch(sig.GatherKeys(out, values.of_ids(ids)), len(out))
+    return out
+
+
+def _at(backend: Backend, keys: Tensor, ids: Tensor | None) -> Tensor:
+    """Return the 16-bit keys of some ids."""
+    if ids is None:
+        return keys
+    out = backend.empty(len(ids), torch.int16)
+    backend.launch(sig.Digits(out, sig.Values.unsigned(keys).of_ids(ids), 0, sig.MASK, 0, 16), len(ids))
+    return out

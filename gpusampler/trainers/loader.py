@@ -103,6 +103,10 @@ class Loader(DataLoader[Any]):
         start, deliveries = self._control.leader()
         return start.moved_to(deliveries.position, self._control.epoch_length)
 
+    def _sampler_and_place(self) -> tuple[Any, Place]:
+        """Return what `continue_from` takes over."""
+        return self._control.sampler, self._place()
+
     def _note_trained(self) -> None:
         """Tell the loader that a batch of this pass was trained on, so that the pass is no peek."""
         if self._pass:

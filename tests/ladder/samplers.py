@@ -35,6 +35,22 @@ def _curriculum(given, schedule, weights=None, rarity=False, **options):
     return gs.CurriculumSampler(metrics, weights=weights, batch_size=32, seed=3, **RANK, **options)
 
 
+def _blend(given, batch_size=32, exclude=3, **options):
+    metric = gs.Metric(given(RARITY), gs.Linear(20, 100, 60, increment=10), by="percentile")
+    lengths = given(LENGTHS + 1)
+    sources = [gs.Source(N, metrics=metric, exclude=given(np.arange(0, N, exclude)), lengths=lengths)]
+    sources += (
+        [gs.Source(N, lengths=lengths)] if batch_size != 32 else [gs.Source(500, shuffle=gs.Blocks(10, 3))]
+    )
+    weights = gs.Discrete([[1, 2], [3, 1]], [25])
+    return gs.DataSampler(sources, weights, batch_size=batch_size, seed=3, **RANK, **options)
+
+
+def _taken_over(given, **options):
+    """The skip leaves seen samples to mark, though the step is still 0."""
+    return _blend(given, exclude=5, **options).continue_from(_blend(given, **options), skip=9)
+
+
 _BUILDERS = {
     "in_order": lambda given, **options: gs.DistributedDeterministicSampler(N, **RANK, **options).batched(32),
     "shuffle": _random,
@@ -52,6 +68,9 @@ _BUILDERS = {
     "labels": lambda given, **options: gs.MixtureSampler.from_labels(
         given(LENGTHS), batch_size=32, **RANK, **options
     ),
+    "blend": _blend,
+    "taken_over": _taken_over,
+    "packed": functools.partial(_blend, batch_size=gs.Packed(1024)),
     "feedback": functools.partial(_curriculum, schedule=feedback),
     "priority": lambda given, **options: gs.PrioritySampler(
         given(WEIGHTS), batch_size=32, steps_per_epoch=20, seed=3, **options
@@ -59,7 +78,7 @@ _BUILDERS = {
 }
 NAMES = list(_BUILDERS)
 READ_AHEAD = [name for name in NAMES if name not in ("feedback", "priority")]
-NEVER_WAIT = [name for name in NAMES if name != "feedback"]
+NEVER_WAIT = [name for name in NAMES if name not in ("feedback", "packed")]  # packed waits for its sizes
 
 
 def build(name, given=np.asarray, **options):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from gpusampler.backends import signatures
 from gpusampler.backends.base import HostBackend
-from gpusampler.backends.numpy import draws, stages, tree
+from gpusampler.backends.numpy import blend, draws, marks, stages, tree
 from gpusampler.backends.numpy.common import tiles
 
 _FUNCTIONS = {
-    kernel: next(getattr(module, name) for module in (draws, stages, tree) if hasattr(module, name))
+    kernel: next(
+        getattr(module, name) for module in (blend, draws, marks, stages, tree) if hasattr(module, name)
+    )
     for kernel, name in signatures.NAMES.items()
 }
 

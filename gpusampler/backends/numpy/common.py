@@ -15,8 +15,8 @@ _TILE = 1 << 15  # temporaries of this length stay in the cache
 _LOW, _HALF = u64(0xFFFFFFFF), u64(32)
 
 
-def tiles(count: int) -> Iterator[slice]:
-    return (slice(first, min(first + _TILE, count)) for first in range(0, count, _TILE))
+def tiles(count: int, start: int = 0) -> Iterator[slice]:
+    return (slice(first, min(first + _TILE, count)) for first in range(start, count, _TILE))
 
 
 def numbers(items: slice) -> Array:

@@ -12,7 +12,7 @@ from gpusampler.backends.numpy.common import u64
 
 def summarize(k: sig.Summarize, _worker: slice) -> None:
     least, most, digest = 2**63 - 1, -(2**63), 0
-    for items in common.tiles(k.n):
+    for items in common.tiles(k.n, k.start):
         key = common.load_keys(k.values, items)
         least, most = min(least, int(key.min())), max(most, int(key.max()))
         x = (key.view(u64) ^ u64(k.values.bias)) + (common.numbers(items) + u64(1)) * u64(0x9E3779B97F4A7C15)
@@ -51,8 +51,11 @@ def histogram(k: sig.Histogram, _worker: slice) -> None:
 
 def unlock(k: sig.Unlock, items: slice) -> None:
     below, _ = _rank(k.cutoffs, common.load_keys(k.values, items), items)
-    stage = raw_array(k.stage)
-    stage[items] = np.maximum(stage[items], k.stage_of.numpy()[below])
+    stage, ids = (
+        raw_array(k.stage),
+        items if k.values.ids.data is None else raw_array(k.values.ids.data)[items],
+    )
+    stage[ids] = np.maximum(stage[ids], k.stage_of.numpy()[below])
 
 
 def count_stages(k: sig.CountStages, _worker: slice) -> None:
@@ -86,3 +89,12 @@ def invert_ids(k: sig.InvertIds, items: slice) -> None:
 def digits(k: sig.Digits, items: slice) -> None:
     above = np.minimum(common.load_keys(k.values, items).view(u64) - u64(k.least & sig.MASK), u64(k.ceiling))
     raw_array(k.out)[items] = above >> u64(k.shift) & u64(2**k.width - 1)
+
+
+def flag_repeats(k: sig.FlagRepeats, items: slice) -> None:
+    key = common.load_keys(k.values, slice(max(items.start - 1, 0), items.stop))
+    raw_array(k.out)[items] = np.concatenate([[False][: items.start == 0], key[1:] == key[:-1]])
+
+
+def gather_keys(k: sig.GatherKeys, items: slice) -> None:
+    k.out.numpy()[items] = common.load_keys(k.values, items)
