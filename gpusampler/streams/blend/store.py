@@ -37,6 +37,10 @@ class Store:
         self.addresses = {source: flag | start for source, start in self._starts.items()}
         """Where each source's first item is. One that is missing has the ids 0, 1 and so on."""
 
+        for source in parts:  # now, so that saving a state never waits for the device
+            for pool in self.members[source].pools:
+                self.digest(source, pool.samples)
+
         plans, first_rows, rows = [], {}, 0
         for source, each in arranged.items():
             if each.plans:
@@ -56,12 +60,13 @@ class Store:
         return self._ids[self._starts[source] :][: self.members[source].everything.samples]
 
     def digest(self, source: int, samples: int) -> int:
-        """Return a hash of a source's first members; 0 if they have no ids. Waits, the first time."""
-        ids, known = self.ids(source), self._sums.setdefault(source, {0: 0})
-        if ids is None:
+        """Return a hash of a source's first members; 0 if they have no ids. Waits, unless they are a pool."""
+        if source not in self._starts:
             return 0
+        known = self._sums.setdefault(source, {0: 0})
         if samples not in known:
-            start = max(each for each in known if each < samples)
+            ids, start = self.ids(source), next(each for each in reversed(known) if each < samples)
+            assert ids is not None
             rest = summarize(self.backend, sig.Values.unsigned(ids), samples, start)[2]
             known[samples] = known[start] + rest & sig.MASK
         return known[samples]
