@@ -7,6 +7,15 @@
 // An item's address: its place in one of two stores, or with neither bit the sample's own id.
 constexpr u64 IN_USUAL = 1ull << 62, IN_CARRIED = 1ull << 63, PLACE = IN_USUAL - 1;
 
+// Replaces each sample's address by its id.
+template <int L> INLINE void look_up(const Ids& usual, const Ids& carried, u64 (&x)[L], int lanes) {
+  if (L > 1) EACH_LANE if (x[lane] & IN_USUAL) prefetch((const u32*)usual.data + ((x[lane] & PLACE) << usual.wide));
+  EACH_LANE {
+    const u64 place = x[lane] & PLACE;
+    x[lane] = x[lane] & IN_USUAL ? usual.at(place) : x[lane] & IN_CARRIED ? carried.at(place) : place;
+  }
+}
+
 // What the sources give, as rows of one table. It begins with a row for each source.
 //
 // A source's phases begin where its pool changes. In a phase it first gives the REST of its lap, from an
@@ -151,10 +160,7 @@ struct DrawBlend {
       EACH_LANE out[first + lane] = (i64)x[lane], keys[first + lane] = key[lane];
       return;
     }
-    EACH_LANE {
-      const u64 place = x[lane] & PLACE;
-      const u64 id = x[lane] & IN_USUAL ? usual.at(place) : x[lane] & IN_CARRIED ? carried.at(place) : place;
-      out[first + lane] = (i64)(base[lane] + id);
-    }
+    look_up(usual, carried, x, lanes);
+    EACH_LANE out[first + lane] = (i64)(base[lane] + x[lane]);
   }
 };

@@ -25,9 +25,6 @@ struct BothPlans {
 
   INLINE const u64* table(u64 address) const { return address & IN_CARRIED ? carried.table : usual.table; }
   INLINE u64 patterns(u64 address) const { return address & IN_CARRIED ? carried.patterns : usual.patterns; }
-  INLINE u64 id(u64 address, u64 place) const {
-    return address & IN_CARRIED ? carried.ids.at(place) : usual.ids.at(place);
-  }
 };
 
 // For each row's address: where its pattern lies in the table, and how many samples it has.
@@ -99,10 +96,8 @@ struct FillRows {
     EACH_LANE x[lane] += group[lane], at[lane] = 0, left[lane] = pattern[lane][Plans::LAST_CELL];
     const auto cell = [&](u64 i, int lane) { return table[lane] + pattern[lane][Plans::CELLS] + Plans::CELL_WORDS * i; };
     bisect(at, left, lanes, [&](u64 i, int lane) { return cell(i, lane)[Plans::CELL_END] <= x[lane]; });
-    EACH_LANE {
-      const u64 place = x[lane] + cell(at[lane], lane)[Plans::SHIFT], ids = pattern[lane][Plans::IDS];
-      const u64 id = ids & ~PLACE ? plans.id(ids, (ids & PLACE) + place) : place;
-      out[first + lane] = (i64)(pattern[lane][Plans::BASE] + id);
-    }
+    EACH_LANE x[lane] += cell(at[lane], lane)[Plans::SHIFT] + pattern[lane][Plans::IDS];
+    look_up(plans.usual.ids, plans.carried.ids, x, lanes);
+    EACH_LANE out[first + lane] = (i64)(pattern[lane][Plans::BASE] + x[lane]);
   }
 };
