@@ -15,7 +15,6 @@ from gpusampler import checks
 from gpusampler.batching.grouped import Grouped
 from gpusampler.batching.rule import Rule
 from gpusampler.checks import Number
-from gpusampler.misuse import DatasetLengths
 from gpusampler.runtime import state as states
 from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.global_batch import GlobalBatch
@@ -74,31 +73,31 @@ class DataSampler(SteppedSampler):
         seed: int = 0,
         device: Device = None,
     ) -> None:
-        named, ranks = arguments.named_sources(sources), Ranks.find(rank, world_size, group)
         rule = self._rule = batch_size if isinstance(batch_size, Rule) else None
+        listed, ranks = arguments.source_list(sources, rule), Ranks.find(rank, world_size, group)
         repeats = self._repeats = checks.integer("repeats", repeats, 1)
         batches = arguments.batch_changes(batch_size, repeats, grad_accum_steps, ranks)
-        orders = arguments.source_orders(named, rule)
         order = BlendOrder(
-            orders,
-            arguments.weight_changes(weights, orders),
+            listed.names,
+            listed.sizes,
+            {i: arguments.source_order(each, listed.names[i], rule) for i, each in listed.detailed.items()},
+            arguments.weight_changes(weights, listed),
             checks.positive("temperature", temperature),
             [(step, batch.size // repeats) for step, batch in batches],
             repeats,
             rule,
-            [array for each in orders for array in each.arrays],
         )
         self._placement = Placement(device, order)
-        self._datasets = DatasetLengths(
-            (s._dataset, s._size) for s in named.values() if s._dataset is not None
-        )
-        self._curricula = {name: (list(s._metrics), s._timeline) for name, s in named.items() if s._timeline}
+        self._datasets = listed.datasets
+        self._curricula = {
+            i: (list(s._metrics), s._timeline) for i, s in listed.detailed.items() if s._timeline
+        }
         self._batch, self._ramps = batches[0][1], len(batches) > 1
         self._future = order.weights, float(order.temperature), order.step_items
         with self._placement.using(first_use=False) as stream:
             self._n, self._start = stream.bases[-1], stream.origin
             pools = [members.everything for members in stream.schedule.members]
-            doubts = arguments.doubts(named, stream)
+            doubts = arguments.doubts(listed, stream)
         self._taken_over: resume.TakenOver | None = None
         self._samples_an_item = max(-(-pool.shown // (pool.lap_items or 1)) for pool in pools) if rule else 1
         steps = self._batch.steps_per_epoch(
@@ -178,8 +177,8 @@ class DataSampler(SteppedSampler):
             found = reports.step_totals(stream, seed, step)
             for source, name in enumerate(stream.names):
                 figures = reports.source_figures(stream, seed, source, step)
-                if name in self._curricula:
-                    metrics, timeline = self._curricula[name]
+                if source in self._curricula:
+                    metrics, timeline = self._curricula[source]
                     figures.update(zip(metrics, timeline.at(step), strict=True))
                 found.update({f"{name}/{key}": value for key, value in figures.items()})
         return {key: float(value) for key, value in found.items()}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from gpusampler import checks
 from gpusampler.batching.grouped import Grouped
 from gpusampler.batching.rule import Rule, TokenBudget
+from gpusampler.misuse import DatasetLengths
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.timeline import Row, Timeline
@@ -29,7 +29,16 @@ MAX_SOURCES = 1_000_000
 _LOW_FILL = 0.9
 
 
-def named_sources(sources: Any) -> dict[str, Source]:
+class SourceList(NamedTuple):
+    """There may be a million sources, so only those that are more than a size to shuffle are `detailed`."""
+
+    names: list[str]
+    sizes: list[int]
+    detailed: dict[int, Source]
+    datasets: DatasetLengths
+
+
+def source_list(sources: Any, rule: Rule | None) -> SourceList:
     named = by_name("sources", sources)
     if named is None:
         if (isinstance(sources, np.ndarray | Tensor) and sources.ndim == 1) or hasattr(sources, "is_unique"):
@@ -40,34 +49,38 @@ def named_sources(sources: Any) -> dict[str, Source]:
         named = dict(enumerate(sources if isinstance(sources, list | tuple) else [sources]))
     if not 1 <= len(named) <= MAX_SOURCES:
         raise ValueError(f"the number of sources must be from 1 to {MAX_SOURCES:,}; found {len(named):,}")
-    found = {str(name): each if isinstance(each, Source) else Source(each) for name, each in named.items()}
-    if len(found) < len(named):
+    found = SourceList(list(map(str, named)), [], {}, DatasetLengths())
+    if len(set(found.names)) < len(named):
         raise ValueError(f"the names of sources must differ as text; found {list(named)[:10]}")
-    checks.integer(
-        "the sum of the sources' sizes", sum([each._size for each in found.values()]), 1, MAX_SAMPLES
-    )
+    for number, each in enumerate(named.values()):
+        if type(each) is int and each >= 0 and not rule:
+            found.sizes.append(each)
+            continue
+        source = each if isinstance(each, Source) else Source(each)
+        found.sizes.append(source._size)
+        if source._dataset is not None:
+            found.datasets.datasets.append((source._dataset, source._size))
+        if rule or source._arrays or source._metrics or source._style != SHUFFLED:
+            found.detailed[number] = source
+    checks.integer("the sum of the sources' sizes", sum(found.sizes), 1, MAX_SAMPLES)
     return found
 
 
-def source_orders(sources: Mapping[str, Source], rule: Rule | None) -> list[SourceOrder]:
-    orders = [source._order(name) for name, source in sources.items()]
-    for i, order in enumerate(orders):
-        if order.labels and not isinstance(rule, Grouped):
-            warnings.warn(f"the labels of source {order.name!r} have no effect without Grouped", stacklevel=3)
-            orders[i] = order._replace(labels=None)
-        if rule is None:
-            continue
-        problem = f"source {order.name!r} must have {{}} under {type(rule).__name__}".format
-        if order.style != SHUFFLED:
-            raise ValueError(f"{problem('shuffle=True')}, which chooses the neighbours of each sample")
-        if isinstance(rule, TokenBudget) and order.size and not order.lengths:
-            raise ValueError(f"{problem('lengths')}; pass Source(data, lengths=...)")
-        if isinstance(rule, Grouped) and order.metrics:
-            raise ValueError(f"{problem('no metrics')}, since small clusters would be mostly filler")
-    return orders
+def source_order(source: Source, name: str, rule: Rule | None) -> SourceOrder:
+    order, must = source._order(name), f"under {type(rule).__name__}, source {name!r} must have"
+    if rule and order.style != SHUFFLED:
+        raise ValueError(f"{must} shuffle=True, since the rule chooses the neighbours of each sample")
+    if isinstance(rule, TokenBudget) and order.size and not order.lengths:
+        raise ValueError(f"{must} lengths; pass Source(data, lengths=...)")
+    if isinstance(rule, Grouped) and order.metrics:
+        raise ValueError(f"{must} no metrics, since small clusters would be mostly filler")
+    if order.labels and not isinstance(rule, Grouped):
+        warnings.warn(f"the labels of source {name!r} have no effect without Grouped", stacklevel=4)
+        return order._replace(labels=None)
+    return order
 
 
-def weight_changes(weights: Any, orders: Sequence[SourceOrder]) -> list[Change]:
+def weight_changes(weights: Any, sources: SourceList) -> list[Change]:
     """Return the changes of the weights; none if they are to follow the sizes."""
     if weights is None:
         return []
@@ -77,8 +90,10 @@ def weight_changes(weights: Any, orders: Sequence[SourceOrder]) -> list[Change]:
             "depend on the step alone, use Discrete.from_function. To react to training, change them with "
             "continue_from, or use MixtureSampler"
         )
-    row = functools.partial(_row, [order.name for order in orders], [order.size for order in orders])
-    return Timeline([weights if callable(weights) else Discrete._constant(weights)], len(orders), row).changes
+    row = functools.partial(_row, sources.names, sources.sizes)
+    return Timeline(
+        [weights if callable(weights) else Discrete._constant(weights)], len(sources.names), row
+    ).changes
 
 
 def _row(names: list[str], sizes: list[int], step: int, results: list[Any]) -> Row:
@@ -114,13 +129,14 @@ def batch_changes(
     return batches
 
 
-def doubts(sources: Mapping[str, Source], stream: BlendStream) -> list[str]:
+def doubts(sources: SourceList, stream: BlendStream) -> list[str]:
     """Return what is valid about a built stream, but probably not what was meant."""
     found = [
-        f"metric {key!r} of source {name!r} {doubt}"
-        for (name, source), bound in zip(sources.items(), stream.sources, strict=True)
-        if bound.largest
-        for (key, metric), largest in zip(source._metrics.items(), bound.largest, strict=True)
+        f"metric {key!r} of source {sources.names[number]!r} {doubt}"
+        for number, source in sources.detailed.items()
+        for (key, metric), largest in zip(
+            source._metrics.items(), stream.sources[number].largest, strict=False
+        )
         if (doubt := wrong_units(metric, largest))
     ]
     return [*found, *_low_fill(stream)]

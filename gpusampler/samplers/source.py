@@ -116,8 +116,6 @@ class Source:
         return timeline
 
     def _order(self, name: str) -> SourceOrder:
-        if not self._arrays and self._timeline is None:
-            return SourceOrder(name, self._size, self._style)
         of, metrics = f"of source {name!r}", self._metrics
         return SourceOrder(
             name,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpusampler.streams.base import MAX_POSITION
@@ -48,9 +48,8 @@ class History:
         entered = start.entering(setting)
         counts = tree_of(entered.shares).counts(entered.shares.done)
         self._shares = [SharePhase(start.step, entered.shares, [-count for count in counts])]
-        self._laps = [
-            [LapPhase(start.step, 0, *each)] for each in zip(entered.laps, setting.pools, strict=True)
-        ]
+        self._first_laps, self._first_pools = entered.laps, setting.pools
+        self._later_phases: dict[int, list[LapPhase]] = {}  # of the sources that have more than one
         self._first_event = self._next_event = bisect.bisect_right(schedule.events, start.step)
         self._tree: tuple[SharePhase, ShareTree] | None = None
 
@@ -70,20 +69,24 @@ class History:
         stop = self._shares[i].step if i < len(self._shares) else self._event(self._next_event)
         return phase, self._done(phase, step), stop
 
-    def phases_from(self, step: int) -> tuple[list[list[LapPhase]], int]:
+    def phases_from(self, step: int) -> tuple[Iterator[list[LapPhase]], int]:
         """Return each source's phases from a step on, and the step before which these are all that there are.
 
         They reach further the more there is to list anyway, so that listing them costs a bounded share.
         """
         now = bisect.bisect_right(self._schedule.events, step)
-        stop = self._event(now + 16 + len(self._laps) + (now - self._first_event) // 4)
+        stop = self._event(now + 16 + len(self._in_order) + (now - self._first_event) // 4)
         self._reach(stop - 1)
-        spans = ((each, bisect.bisect_right(each, step, key=_STEP)) for each in self._laps)
-        phases = [
-            each if len(each) == 1 else each[i - 1 : bisect.bisect_left(each, stop, key=_STEP)]
-            for each, i in spans
-        ]
-        return phases, stop
+
+        def phases(source: int) -> list[LapPhase]:
+            first = [self._phase_at(source, step)]
+            if later := self._later_phases.get(source):
+                first += later[
+                    bisect.bisect_right(later, step, key=_STEP) : bisect.bisect_left(later, stop, key=_STEP)
+                ]
+            return first
+
+        return map(phases, range(len(self._in_order))), stop
 
     def given(self, source: int, step: int) -> int:
         """Return how many items a source gave from the start to before a step."""
@@ -119,9 +122,14 @@ class History:
                 lap_pools[source] = members.pool_at(step)
         return Setting(schedule.sizes.at(step)[0], schedule.weights(step), pools, lap_pools, self._in_order)
 
+    def _phase_at(self, source: int, step: int) -> LapPhase:
+        later = self._later_phases.get(source)
+        if later and later[0].step <= step:
+            return later[bisect.bisect_right(later, step, key=_STEP) - 1]
+        return LapPhase(self.start.step, 0, self._first_laps[source], self._first_pools[source])
+
     def _laps_after(self, source: int, step: int, given: int) -> Laps:
-        phases = self._laps[source]
-        phase = phases[bisect.bisect_right(phases, step, key=_STEP) - 1]
+        phase = self._phase_at(source, step)
         return phase.laps.after(given - phase.given, phase.pool)
 
     def _event(self, number: int) -> int:
@@ -149,7 +157,7 @@ class History:
                 given, pool = self._given(phase, source, step), schedule.members[source].pool_at(step)
                 laps = self._laps_after(source, step, given)
                 lap_pool = self._carried[source].pool_at(step) if laps.carried else pool
-                self._laps[source].append(
+                self._later_phases.setdefault(source, []).append(
                     LapPhase(step, given, laps.admitting(lap_pool, in_order=False, idle=False), pool)
                 )
             if step in schedule.reweighted and (weights := schedule.weights(step)) != phase.shares.weights:

@@ -83,6 +83,8 @@ class BlendSchedule:
             raise ValueError("sources must have at most 2^62 tokens in all")
         for source, members in enumerate(self.members):
             filled = members.steps[0] if whole[source] else NEVER
+            if not filled:
+                continue
             for step, weights in itertools.takewhile(lambda change: change[0] < filled, self._changes):  # noqa: B023
                 if weights[source]:
                     cause = "its metrics admit no sample" if whole[source] else "it keeps no sample"

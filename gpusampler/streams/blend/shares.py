@@ -13,6 +13,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from gpusampler.backends.base import Array
 from gpusampler.streams.blend.interleave import HALF, LEAF, NODE_WORDS, ONE, fraction, from_left
 
 
@@ -44,17 +47,18 @@ class ShareTree:
         self._sources = list(itertools.compress(range(len(weights)), weights))
         sums = [0, *itertools.accumulate(itertools.compress(weights, weights))]
         owed = [0, *itertools.accumulate(itertools.compress(debts, weights))]
-        self._nodes = [(0, 0)] * len(self._sources)
+        self._fractions, self._offsets = [0] * len(self._sources), [0] * len(self._sources)
         for low, split, high in _splits(len(self._sources)):
             left = fraction(sums[split] - sums[low], sums[high] - sums[low])
             offset = HALF + owed[split] - owed[low] - (left * (owed[high] - owed[low]) >> 64)
-            self._nodes[split] = left, 0 if offset < 0 else offset if offset < ONE else ONE - 1
+            self._fractions[split] = left
+            self._offsets[split] = 0 if offset < 0 else offset if offset < ONE else ONE - 1
 
     def counts(self, items: int) -> list[int]:
         """Return how many of the first `items` each source gives."""
         given = [items] * len(self._sources)  # under a node, kept at its first source
         for low, split, _ in _splits(len(given)) if items else ():
-            left = from_left(given[low], *self._nodes[split])
+            left = from_left(given[low], self._fractions[split], self._offsets[split])
             given[low], given[split] = left, given[low] - left
         counts = [0] * self._size
         for source, count in zip(self._sources, given, strict=True):
@@ -68,25 +72,22 @@ class ShareTree:
             return 0
         while high - low > 1:
             split = (low + high + 1) // 2
-            left = from_left(items, *self._nodes[split])
+            left = from_left(items, self._fractions[split], self._offsets[split])
             low, high, items = (low, split, left) if place < split else (split, high, items - left)
         return items
 
-    def for_kernel(self, skips: Sequence[int]) -> tuple[list[int], int, int]:
-        """Return the nodes' words, the root and its skip. A source's items count on from its skip."""
-        sources = self._sources
-        words = [0] * (NODE_WORDS * len(sources))
-
-        def child(low: int, high: int) -> tuple[int, int]:
-            if high - low > 1:
-                return NODE_WORDS * ((low + high + 1) // 2), 0
-            return LEAF | sources[low], skips[sources[low]] % ONE
-
-        for low, split, high in _splits(len(sources)):
-            (left, left_skip), (right, right_skip) = child(low, split), child(split, high)
-            at = NODE_WORDS * split
-            words[at : at + NODE_WORDS] = *self._nodes[split], left, right, left_skip, right_skip
-        return words, *child(0, len(sources))
+    def for_kernel(self, skips: Sequence[int]) -> tuple[Array, int, int]:
+        """Return the table of nodes, the root and its skip. A source's items count on from its skip."""
+        sources, count = self._sources, len(self._sources)
+        # What a child is called, and its skip: first for the nodes, by their splits, and then for the leaves.
+        names = np.array(
+            [*range(0, NODE_WORDS * count, NODE_WORDS), *[LEAF | each for each in sources]], np.uint64
+        )
+        before = np.array([0] * count + [skips[each] for each in sources], np.int64).view(np.uint64)
+        children, root = _children(count)
+        nodes = np.array([self._fractions, self._offsets], np.uint64).T
+        table = np.hstack([nodes, names[children], before[children]]).ravel()
+        return table, int(names[root]), int(before[root])
 
 
 def tree_of(shares: Shares) -> ShareTree:
@@ -106,3 +107,16 @@ def _splits(leaves: int) -> list[tuple[int, int, int]]:
             nodes.append((low, split, high))
             ranges += (low, split), (split, high)
     return nodes
+
+
+@functools.lru_cache(maxsize=8)
+def _children(leaves: int) -> tuple[Array, int]:
+    """Return each node's two children, and the root. A node goes by its split, and leaf i by `leaves` + i."""
+
+    def child(low: int, high: int) -> int:
+        return (low + high + 1) // 2 if high - low > 1 else leaves + low
+
+    children = [(0, 0)] * leaves
+    for low, split, high in _splits(leaves):
+        children[split] = child(low, split), child(split, high)
+    return np.array(children), child(0, leaves)

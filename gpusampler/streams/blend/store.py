@@ -12,7 +12,7 @@ from torch import Tensor
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
-from gpusampler.streams.blend.members import Arranged, Plan
+from gpusampler.streams.blend.members import Arranged, Members, Plan
 from gpusampler.streams.columns import summarize
 from gpusampler.streams.sorting import gather
 
@@ -20,14 +20,21 @@ from gpusampler.streams.sorting import gather
 class Store:
     """Holds some sources, by their numbers.
 
-    `flag` is the bit that tells kernels an address is in this one.
+    `flag` is the bit that tells kernels an address is in this one. Of the sources that have `sizes`, those
+    that are not `arranged` are all their samples.
     """
 
     def __init__(
-        self, backend: Backend, flag: int, arranged: Mapping[int, Arranged], bases: Sequence[int]
+        self,
+        backend: Backend,
+        flag: int,
+        arranged: Mapping[int, Arranged],
+        bases: Sequence[int],
+        sizes: Sequence[int] = (),
     ) -> None:
         self.backend = backend
-        self.members = {source: each.members for source, each in arranged.items()}
+        self.members = dict(enumerate(map(Members.of_all, sizes)))
+        self.members.update((source, each.members) for source, each in arranged.items())
         parts = {source: each.ids for source, each in arranged.items() if each.ids is not None}
         self._starts = dict(
             zip(parts, itertools.accumulate(map(len, parts.values()), initial=0), strict=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from gpusampler.streams.blend.ledger import Handover, Ledger
 from gpusampler.streams.blend.members import Arranged
 from gpusampler.streams.blend.schedule import BlendSchedule, StepSizes
 from gpusampler.streams.blend.shares import tree_of
-from gpusampler.streams.blend.source import IN_ORDER, SourceOrder, bind_source
+from gpusampler.streams.blend.source import IN_ORDER, SHUFFLED, BoundSource, SourceOrder, bind_source
 from gpusampler.streams.blend.store import Store
 from gpusampler.streams.blend.tables import LapTables
 from gpusampler.streams.columns import Loading, UserArray
@@ -53,13 +53,14 @@ class BlendStream:
 
     def __init__(self, backend: Backend, order: BlendOrder) -> None:
         self.backend, self.rule, self.repeats = backend, order.rule, order.repeats
-        self.names = [source.name for source in order.sources]
-        self.sizes = [source.size for source in order.sources]
-        self.styles = [source.style for source in order.sources]
+        self.names, self.sizes = order.names, order.sizes
         self.bases = list(itertools.accumulate(self.sizes, initial=0))
-        bound = [bind_source(backend, source, order.rule) for source in order.sources]
-        self.sources = [source for source, _ in bound]
-        self.usual = Store(backend, sig.IN_USUAL, {i: each for i, (_, each) in enumerate(bound)}, self.bases)
+        self.styles: list[str | tuple[int, int]] = [SHUFFLED] * len(self.names)
+        self.sources, arranged = [BoundSource()] * len(self.names), {}
+        for number, source in order.detailed.items():
+            self.styles[number] = source.style
+            self.sources[number], arranged[number] = bind_source(backend, source, order.rule)
+        self.usual = Store(backend, sig.IN_USUAL, arranged, self.bases, self.sizes)
         self.schedule = BlendSchedule(
             self.names,
             list(self.usual.members.values()),
@@ -71,7 +72,7 @@ class BlendStream:
         self._in_order = [style == IN_ORDER for style in self.styles]
         self._any_in_order = any(self._in_order)
         self._lap_tables = LapTables(self.names, self.styles, self.bases)
-        fresh, carried = Ledger.fresh(len(bound)), self.store({})
+        fresh, carried = Ledger.fresh(len(self.names)), self.store({})
         self.start_from(
             Start(Handover(self.names, self.sizes, fresh), self.history_from(fresh, carried), carried)
         )
@@ -192,20 +193,20 @@ class BlendStream:
         count = drawn.items.numel()
         self.backend.launch(sig.DrawBlend(*drawn, slots, steps, sources, laps, *ids), count, work=16 * count)
 
-    def _table(self, sources: Sequence[int], phases: Sequence[Sequence[LapPhase]]) -> Array:
+    def _table(self, sources: Sequence[int], phases: Iterable[Sequence[LapPhase]]) -> Array:
         return self._lap_tables.build(sources, phases, self.usual.addresses, self.carried.addresses)
 
     def _lap_table(self, step: int) -> tuple[Tensor, int]:
         """Return a table that serves a step, and the first step that it does not serve."""
         if self._laps is None or not self._laps[0] <= step < self._laps[1]:
             phases, stop = self.history.phases_from(step)
-            self._laps = step, stop, self.backend.upload(self._table(range(len(phases)), phases))
+            self._laps = step, stop, self.backend.upload(self._table(range(len(self.names)), phases))
         return self._laps[2], self._laps[1]
 
     def _share_table(self, phase: SharePhase) -> tuple[Tensor, int, int]:
         if self._shares is None or self._shares[0] is not phase:
             words, root, skip = tree_of(phase.shares).for_kernel(phase.skips)
-            self._shares = phase, self.backend.upload(np.array(words, np.uint64)), root, skip
+            self._shares = phase, self.backend.upload(words), root, skip
         return self._shares[1:]
 
 
@@ -213,18 +214,24 @@ class BlendStream:
 class BlendOrder(Order[BlendStream]):
     """Sources blended by `weights`, whose changes may be empty.
 
-    `step_items` are the changes of a step's size.
+    A source that is not `detailed` is all its samples, shuffled. `step_items` are the changes of a step's
+    size.
     """
 
-    sources: Sequence[SourceOrder]
+    names: list[str]
+    sizes: list[int]
+    detailed: Mapping[int, SourceOrder]
     weights: Sequence[Change]
     temperature: Number
     step_items: Sequence[tuple[int, int]]
     repeats: int
     rule: Rule | None
-    arrays: Sequence[UserArray] = ()
     binds_early = True
     bytes_a_sample = 15
+
+    @property
+    def arrays(self) -> Sequence[UserArray]:
+        return [array for source in self.detailed.values() for array in source.arrays]
 
     def bind(self, loading: Loading) -> BlendStream:
         return BlendStream(loading.backend, self)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class LapTables:
     def build(
         self,
         sources: Sequence[int],
-        phases: Sequence[Sequence[LapPhase]],
+        phases: Iterable[Sequence[LapPhase]],
         usual: Mapping[int, int],
         carried: Mapping[int, int],
     ) -> Array:
