@@ -100,6 +100,21 @@ def tables(results: list[Result], rows: Rows) -> Iterator[str]:
             if "budget" in r
         ),
     )
+    yield table(
+        "CPU time that `Loader` adds to a `DataLoader`",
+        "Work | Time | Added | Budget | Verdict",
+        (
+            [
+                r["row"],
+                timing(r),
+                f"{r['overhead']:.1%}",
+                f"{r['overhead_budget']:.0%}",
+                "met" if r["overhead"] < r["overhead_budget"] else "**missed**",
+            ]
+            for r in results
+            if "overhead" in r
+        ),
+    )
     memory = [[r["row"], *bytes_a_sample(r)] for r in results if "peak_a_sample" in r and "phase" not in r]
     memory += [
         [r["row"], "", f"{r['peak_bytes'] / 1e6:.2f} MB in all"]

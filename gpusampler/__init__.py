@@ -1,6 +1,7 @@
 """Index samplers for distributed PyTorch training, computed on the GPU, with exact resume.
 
-The public API is `__all__`, here and in `gpusampler.deepspeed`. All other modules are private.
+The public API is `__all__`, here, in `gpusampler.deepspeed` and in `gpusampler.lightning`. All other modules
+are private.
 """
 
 from gpusampler.analysis import Total, analyze
@@ -18,8 +19,9 @@ from gpusampler.samplers.mixture import MixtureSampler
 from gpusampler.samplers.priority import PrioritySampler
 from gpusampler.samplers.source import Blocks, Source
 from gpusampler.schedules import Discrete, Linear, Root
-from gpusampler.trainers.accelerate import prepare_loader
 from gpusampler.trainers.loader import Loader
+from gpusampler.trainers.prepared_loader import prepare_loader
+from gpusampler.trainers.transformers import prepare_trainer
 
 __version__ = "0.1.0"
 
@@ -46,5 +48,6 @@ __all__ = [
     "embed_shuffle",
     "load_metric",
     "prepare_loader",
+    "prepare_trainer",
     "preview",
 ]

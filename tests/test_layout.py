@@ -14,7 +14,7 @@ LAYERS = [
     {"runtime"},
     {"samplers", "analysis"},
     {"previews", "trainers", "selfcheck"},
-    {"deepspeed", "__init__"},
+    {"deepspeed", "lightning", "__init__"},
     {"cli"},
     {"__main__"},
 ]

@@ -63,7 +63,12 @@ class Control:
         return deliveries.fetch(itertools.chain.from_iterable(guarded(blocks)), current.positions())
 
     def lead(self, start: Place) -> Deliveries:
-        """Let a loader keep the time from this place: the sampler is then where the result says."""
+        """Let a loader keep the time from this place: the sampler is then where the result says.
+
+        What an earlier pass has fetched and not delivered is given back.
+        """
+        if ahead := self._cursor.ahead:
+            self.take_back(ahead)
         return self._cursor.lead(start)
 
     def leader(self) -> tuple[Place, Deliveries]:

@@ -120,10 +120,10 @@ class Cursor:
 
     def leader(self) -> tuple[Place, Deliveries]:
         """Follow the loader again, and return where its pass began and how far it has got."""
-        with self._lock:
-            assert self._leader is not None
-            self._led = True
-            return self._leader
+        # A loader asks at every batch, and one store and one load need no lock.
+        self._led, leader = True, self._leader
+        assert leader is not None
+        return leader
 
     def set_epoch(self, epoch: int) -> None:
         with self._lock:

@@ -17,6 +17,7 @@ from gpusampler.runtime.cursor import Cursor, Pass, Place
 from gpusampler.runtime.placement import Placement
 from gpusampler.runtime.ranks import Ranks, distributed
 from gpusampler.runtime.readahead import Items
+from gpusampler.runtime.sharding import refuse_second_sharding
 from gpusampler.runtime.shutdown import guarded
 from gpusampler.streams.base import MAX_EPOCH
 
@@ -141,6 +142,7 @@ class BaseSampler(ReadOnce, ABC):
 
     def _run(self, plan: Plan) -> Iterator[Iterator[Any]]:
         self._confirm()
+        refuse_second_sharding(self.world_size)
         current, blocks = plan(self._cursor.selected())
         self._cursor.begin(current)
         for items in guarded(blocks):

@@ -291,6 +291,10 @@ class Batched(Sampler[list[int]]):
         """The step of the next batch to be handed out. After a load, count on from here."""
         return self._step_at(Control(self.sampler).reached())
 
+    def _left(self, position: int) -> int:
+        """Return how many batches this rank has from a position to the end of the epoch."""
+        return _batches(self.sampler._count(position, self.rank), self.batch_size, self._drop_last)
+
     def _step_at(self, place: Place) -> int:
         _, epoch, position = place.moved_to(place.position, self.sampler._epoch_length)
         return epoch * self.steps_per_epoch + position // (self.batch_size * self.sampler.world_size)

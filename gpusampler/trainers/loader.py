@@ -2,32 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
+import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from gpusampler.runtime.control import Control
-from gpusampler.runtime.cursor import Place
-from gpusampler.runtime.deliveries import Deliveries
 from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.samplers.index import Batched, IndexSampler
-
-_PEEKS_BEFORE_A_WARNING = 3
-
-
-@dataclass
-class _Pass:
-    """One run through an epoch, or through what remained of it."""
-
-    start: Place
-    deliveries: Deliveries
-    delivered: int = 0
-    trained: bool = False
-    """A framework has said that its first batch was trained on."""
-    taken_for_a_peek: bool = False
+from gpusampler.trainers.accelerate import Accelerated
+from gpusampler.trainers.progress import Progress
 
 
 class Loader(DataLoader[Any]):
@@ -42,114 +26,87 @@ class Loader(DataLoader[Any]):
         options: `DataLoader`'s keywords. An index sampler also takes `batch_size` and `drop_last`.
     """
 
+    use_stateful_dataloader = True  # Accelerate's `save_state` and `load_state` look for this.
+    _accelerated: Accelerated | None = None
+
     def __init__(self, dataset: Any, sampler: Any, **options: Any) -> None:
-        self._batches = _batch_sampler(sampler, options)
-        self._control = Control(self._batches.sampler)
-        _check_dataset(dataset, self._control.samples)
-        self._feed = _Feed(self._batches, _AlreadySharded(sampler))
-        self._pass: _Pass | None = None
-        self._peeks = 0
+        batches = _batch_sampler(sampler, options)
+        self._progress = Progress(batches)
+        _check_dataset(dataset, self._progress.control.samples)
+        self._feed = _Feed(batches, _AlreadySharded(sampler, self._progress))
         super().__init__(dataset, batch_sampler=self._feed, **options)
-        vars(self)["sampler"] = self._feed.sampler
-        self._control.lead(self._control.reached())
+        size = getattr(batches, "batch_size", None)
+        vars(self).update(sampler=self._feed.sampler, batch_size=size if isinstance(size, int) else None)
+        # Fabric's wrapper copies a loader's attributes, but not its methods. Methods of the loader itself
+        # would make a cycle here, which keeps persistent workers alive.
+        for name in ("state_dict", "load_state_dict", "set_epoch"):
+            if getattr(type(self), name) is getattr(Loader, name):
+                vars(self)[name] = getattr(self._progress, name)
+        self._sampler_and_place = self._progress.sampler_and_place
 
     @property
     def step(self) -> int:
         """The step of the next batch that training will receive."""
-        return self._batches._step_at(self._place())
+        return self._progress.batches._step_at(self._progress.place)
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch that training will receive. After a load, start the loop here."""
-        return self._place().epoch
+        return self._progress.place.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Do nothing: a pass always goes on from the last batch. To go elsewhere, `seek` the sampler."""
+        """Move nothing: a pass always goes on from the last batch. To go elsewhere, `seek` the sampler."""
+        self._progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sampler's state at the last batch that training received. A sampler loads it too."""
-        return self._control.state_at(self._place())
+        return self._progress.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the state of a loader or of a sampler, on any number of ranks."""
-        self._control.sampler.load_state_dict(state)
+        self._progress.load_state_dict(state)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Nothing is fetched before the first `next`, since frameworks make iterators before they restore.
-        control, length = self._control, self._control.epoch_length
-        while True:
-            current = self._begin()
-            deliveries = current.deliveries
-            try:
-                for batch in super().__iter__():
-                    deliveries.deliver()
-                    current.delivered += 1
-                    yield batch
-                    if control.leader()[1] is not deliveries:
-                        break
-                else:
-                    deliveries.position = length
-                current.trained = True
-            finally:
-                self._end(current)
-            # The pass may have been overtaken: by a seek or a load, or by another pass inside its loop.
-            if current.taken_for_a_peek and self._place() == current.start:
-                control.take_back(-1)
-                control.lead(current.start._replace(position=deliveries.position))
-            if deliveries.position == length:
-                return
+        batches = self._progress.deliver(self._load)
+        return self._accelerated.serve(batches, self._progress) if self._accelerated else batches
 
-    def _place(self) -> Place:
-        start, deliveries = self._control.leader()
-        return start.moved_to(deliveries.position, self._control.epoch_length)
+    def _load(self, indices: Iterator[list[int]]) -> Iterator[Any]:
+        _check_dataset(self.dataset, self._progress.control.samples)
+        self._feed.indices = indices
+        try:
+            return super().__iter__()
+        finally:
+            self._feed.indices = None
 
-    def _sampler_and_place(self) -> tuple[Any, Place]:
-        """Return what `continue_from` takes over."""
-        return self._control.sampler, self._place()
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Tell an `Accelerator` to leave this loader as it is, and take over the rest of what it would do.
 
-    def _note_trained(self) -> None:
-        """Tell the loader that a batch of this pass was trained on, so that the pass is no peek."""
-        if self._pass:
-            self._pass.trained = True
+        Accelerate has no hook for loaders but this question, so the one who asks is found on the stack.
+        """
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "prepare_data_loader":
+            arguments = caller.f_locals
+            self._accelerated = Accelerated(arguments["self"], self._progress, arguments["device_placement"])
+        return True
 
-    def _begin(self) -> _Pass:
-        if self._pass:
-            self._end(self._pass)
-        _check_dataset(self.dataset, self._control.samples)
-        if self._peeks == _PEEKS_BEFORE_A_WARNING:
-            warnings.warn(
-                f"the last {self._peeks} passes each ended after one batch, so each gave the same batch; "
-                "to take batches one at a time, keep one iterator",
-                stacklevel=3,
-            )
-        start = self._place()
-        self._pass = _Pass(start, self._control.lead(start))
-        self._feed.batches = self._control.fetch(self._batches._plan, start, self._pass.deliveries)
-        return self._pass
-
-    def _end(self, ended: _Pass) -> None:
-        """Give back what a pass has fetched and not delivered, and after a peek its one batch too."""
-        if self._pass is not ended:
-            return
-        self._pass, self._feed.batches = None, iter(())
-        if self._control.leader()[1] is ended.deliveries:
-            peek = ended.taken_for_a_peek = ended.delivered == 1 and not ended.trained
-            self._peeks = self._peeks + 1 if peek else 0
-            self._control.take_back(ended.deliveries.ahead + peek)
-            self._control.lead(ended.start if peek else self._place())
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        pass
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pass": None, "_iterator": None}
+        return {**vars(self), "_iterator": None}
 
 
 class _AlreadySharded(DistributedSampler[Any]):
-    """What frameworks find as the loader's `sampler`: the user's, except that `set_epoch` does nothing.
+    """What frameworks find as the loader's `sampler`: the user's, except that `set_epoch` moves nothing.
 
     Lightning and Fabric leave a loader alone only if its sampler is a `DistributedSampler`.
     """
 
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: Any, progress: Progress) -> None:
+        self._sampler, self._progress = sampler, progress
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -163,28 +120,39 @@ class _AlreadySharded(DistributedSampler[Any]):
         return len(self._sampler)
 
     def set_epoch(self, epoch: int) -> None:
-        pass
+        self._progress.set_epoch(epoch)
 
 
 class _Feed:
-    """The loader's batch sampler: the batches of the pass under way, however often it is asked for them."""
+    """The loader's batch sampler. While a pass starts, it gives that pass's batches to whoever asks."""
+
+    even_batches = False  # Accelerate's `join_uneven_inputs` reads it.
 
     def __init__(self, source: SteppedSampler | Batched, sampler: _AlreadySharded) -> None:
         self._source, self.sampler = source, sampler
-        self.batches: Iterator[list[int]] = iter(())
+        self.indices: Iterator[list[int]] | None = None
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.batches
+        if self.indices is None:
+            raise ValueError(
+                "a Loader's batch_sampler serves only that Loader, which resumes from its own state: leave "
+                "out skip_first_batches, and give a Trainer its loader with prepare_trainer"
+            )
+        return self.indices
 
     def __len__(self) -> int:
         return len(self._source)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Feed, (self._source, self.sampler)
-
 
 def _batch_sampler(sampler: Any, options: dict[str, Any]) -> SteppedSampler | Batched:
     """Return the batches to load, and take the keywords that say how to form them out of `options`."""
+    if sampler is None and "batch_sampler" in options:
+        raise TypeError(
+            "a Loader takes its sampler as sampler=, and cannot be rebuilt around a batch_sampler, as "
+            "Lightning's predict does; for prediction and evaluation, use a DataLoader"
+        )
+    if isinstance(sampler, _AlreadySharded):
+        sampler = sampler._sampler
     if isinstance(sampler, IndexSampler):
         sampler = sampler.batched(options.pop("batch_size", 1), drop_last=options.pop("drop_last", False))
     if not isinstance(sampler, SteppedSampler | Batched):
@@ -197,11 +165,15 @@ def _batch_sampler(sampler: Any, options: dict[str, Any]) -> SteppedSampler | Ba
     return sampler
 
 
-def _check_dataset(dataset: Any, samples: int) -> None:
+def check_map_style(dataset: Any) -> None:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
         raise TypeError(
             f"dataset must be map-style, so that indices address it; found {type(dataset).__name__}"
         )
+
+
+def _check_dataset(dataset: Any, samples: int) -> None:
+    check_map_style(dataset)
     if hasattr(dataset, "__len__") and len(dataset) != samples:
         raise ValueError(
             f"dataset must have the {samples:,} samples that the sampler was built for; found "

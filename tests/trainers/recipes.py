@@ -2,7 +2,6 @@
 
 import functools
 import re
-from pathlib import Path
 
 from gpusampler import CurriculumSampler, DistributedRandomSampler, Linear, Metric
 from tests.processes import ROOT
@@ -40,7 +39,8 @@ def run_recipe(heading, kind, *, ranks=None, accumulation=1, **names):
         "batch_size": GLOBAL_BATCH // 2 // accumulation,
         "options": {},
         "checkpoint": None,
-        "make_sampler": functools.partial(make_sampler, kind, accumulation=accumulation, **(ranks or {})),
+        "make_sampler": lambda _, *sizes: make_sampler(kind, *sizes, **(ranks or {})),
+        "grad_accum_steps": accumulation,
         "train_step": lambda batch: seen.append(batch.tolist()),
         **names,
     }
@@ -80,15 +80,3 @@ def check_unbroken(kind, runs, accumulation=1):
         for i, batch in enumerate(together):
             assert max(LENGTHS[index] for index in batch) <= RAMP(i // accumulation)
     assert runs == [expected(kind, rank, len(runs), accumulation) for rank in range(len(runs))]
-
-
-class Checkpoints:
-    """A recipe's `checkpoint_due` and `new_folder`. `saved` pairs each folder with the batches before it."""
-
-    def __init__(self, root, seen, stops=()):
-        self.root, self.seen, self.saved = Path(root), seen, []
-        self.names = {"checkpoint_due": lambda: len(seen) in stops, "new_folder": self.new_folder}
-
-    def new_folder(self):
-        self.saved.append((len(self.seen), str(self.root / str(len(self.saved)))))
-        return self.saved[-1][1]

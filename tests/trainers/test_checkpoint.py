@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint loads into a new sampler's own state, and keeps one rank's value a key."""
+"""torch.distributed.checkpoint loads into a new loader's own state, and keeps one rank's value a key."""
 
 import pytest
 import torch
@@ -10,25 +10,26 @@ from tests.trainers.recipes import (
     KINDS,
     LENGTHS,
     STEPS,
-    Checkpoints,
     N,
     check_unbroken,
     make_sampler,
     run_recipe,
 )
 
+pytestmark = pytest.mark.slow
+
 ALL_KINDS = [*KINDS, "feedback", "mixture", "feedback mixture", "priority"]
 
 
 def run(kind, root, checkpoint=None, done=0):
-    seen, samplers = [], []
+    seen, samplers, saved = [], [], []
 
     def feedback(step):
         # Only a saved history can know the steps before the checkpoint.
         assert step == done + len(seen)
         return 20 + 11 * step % 50
 
-    def make(batch_size):
+    def make(dataset, batch_size, grad_accum_steps):
         if kind == "feedback":
             sampler = CurriculumSampler(Metric(LENGTHS, feedback), batch_size=batch_size)
         elif kind == "mixture":
@@ -47,11 +48,15 @@ def run(kind, root, checkpoint=None, done=0):
         if kind == "priority":
             samplers[0].update(batch, (batch + done + len(seen)) % 7 / 3)
 
-    checkpoints = Checkpoints(root, seen, () if checkpoint else (STEPS + 4, 2 * STEPS))
-    names = {"make_sampler": make, "train_step": train_step, **checkpoints.names}
+    def new_folder():
+        saved.append((len(seen), str(root / str(len(saved)))))
+        return saved[-1][1]
+
+    names = {"make_sampler": make, "train_step": train_step, "new_folder": new_folder}
+    names["checkpoint_due"] = lambda: not checkpoint and len(seen) in (STEPS + 4, 2 * STEPS)
     batch_size = 6 if dist.is_initialized() else 12
     run_recipe("Distributed checkpoint", kind, checkpoint=checkpoint, batch_size=batch_size, **names)
-    return seen, checkpoints.saved
+    return seen, saved
 
 
 def sweep(root):

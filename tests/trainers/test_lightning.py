@@ -1,145 +1,355 @@
+"""Lightning and Fabric, on two ranks."""
+
+import functools
+import importlib
 import logging
-import warnings
 from unittest import mock
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from gpusampler import DistributedRandomSampler, PrioritySampler
-from tests.processes import run_ranks
-from tests.trainers.recipes import DATASET, EPOCHS, KINDS, STEPS, N, check_unbroken, make_sampler, run_recipe
+from gpusampler import DistributedDeterministicSampler, DistributedRandomSampler, Loader, PrioritySampler
+from tests.samplers.support import flat
+from tests.trainers.recipes import recipe
+from tests.trainers.runs import (
+    ACCUMULATION,
+    BATCH,
+    BATCHES,
+    EACH_SETUP,
+    EPOCHS,
+    STEPS,
+    WORKERS,
+    N,
+    Run,
+    bare,
+    check_resumes,
+    check_takeover,
+    state_by_recipe,
+    expected,
+    needs,
+    on_two_ranks,
+    refused,
+)
 
-L = pytest.importorskip("lightning")
-StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+pytestmark = needs("lightning", "torchmetrics")
 
-WORKERS = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
 QUIET = dict.fromkeys(
     ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
 )
-STOPS = ["within", "last batch", "validation", "epoch end"]
-SETUPS = {
-    "random": ("Lightning", "random", {}, 1),
-    "random, workers": ("Lightning", "random", WORKERS, 1),
-    "random, workers, stateful": ("Lightning", "random", WORKERS, 1),
-    "curriculum, stateful": ("Lightning", "curriculum", {}, 1),
-    "curriculum, workers, accumulation": ("Lightning", "curriculum", WORKERS, 2),
-    "curriculum, from its state": ("Lightning with feedback or priorities", "curriculum", {}, 1),
-    "priority": ("Lightning with feedback or priorities", "priority", {}, 1),
-}
+DDP = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
+ALONE = {"rank": 0, "world_size": 1}
 
 
-class Model(L.LightningModule):
-    """Notes its batches and, given a folder, saves at each of `STOPS` in the second epoch."""
-
-    def __init__(self, folder, accumulation):
-        super().__init__()
-        self.layer = torch.nn.Linear(1, 1)
-        self.folder, self.accumulation, self.seen, self.saved = folder, accumulation, [], {}
-
-    def training_step(self, batch):
-        self.seen.append(batch.tolist())
-        if isinstance(sampler := self.trainer.train_dataloader.batch_sampler, PrioritySampler):
-            sampler.update(batch, (batch + self.global_step) % 7)
-        return self.layer(batch.float()[:, None]).mean()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.01)
-
-    def setup(self, stage):
-        if (
-            data := self.trainer.datamodule
-        ):  # Lightning asks only the data module, and the recipes' have none.
-            type(data).val_dataloader = lambda _: [0]
-
-    def validation_step(self, batch):
-        pass
-
-    def save(self, stop):
-        if self.folder and self.current_epoch == 1:
-            self.saved[stop] = len(self.seen), self.folder / f"{stop}.ckpt"
-            self.trainer.save_checkpoint(self.saved[stop][1])
-
-    def on_train_batch_end(self, outputs, batch, index):
-        if stop := {2: "within", STEPS: "last batch"}.get((index + 1) / self.accumulation):
-            self.save(stop)
-
-    def on_validation_end(self):
-        self.save("validation")
-
-    def on_train_epoch_end(self):
-        self.save("epoch end")
+def settings(**changes):
+    usual = {"max_epochs": EPOCHS, "accumulate_grad_batches": ACCUMULATION, "num_sanity_val_steps": 0}
+    return {**DDP, **QUIET, **usual, **changes}
 
 
-def trainer_options(accumulation=1):
-    ddp = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "num_sanity_val_steps": 0}
-    return {**ddp, **QUIET, "accumulate_grad_batches": accumulation}
+@functools.cache
+def model_class(package="lightning"):
+    logging.disable(logging.INFO)
+
+    class Model(importlib.import_module(package).LightningModule):
+        """Notes its batches in a run, and calls `hooks[name](self)` in each of Lightning's hooks so named."""
+
+        def __init__(self, run, **hooks):
+            super().__init__()
+            self.layer, self.run, self.hooks, self.synced = torch.nn.Linear(1, 1), run, hooks, []
+            for name, hook in hooks.items():
+                setattr(self, name, functools.partial(lambda hook, *_: hook(self) and None, hook))
+
+        def training_step(self, batch):
+            self.run.train_step(batch)
+            return self.layer(batch.float()[:, None]).mean()
+
+        def configure_optimizers(self):
+            self.hooks.get("configuring", id)(self)
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+        def on_before_optimizer_step(self, optimizer):
+            self.synced.append(len(self.run.seen))
+
+    return Model
 
 
-def fit(name, folder=None, checkpoint=None):
-    heading, kind, options, accumulation = SETUPS[name]
-    model = Model(folder, accumulation)
-    names = {"model": model, "options": options, "trainer_options": trainer_options(accumulation)}
-    if kind == "priority":
-        names["make_sampler"] = lambda batch_size: PrioritySampler(torch.ones(N), batch_size=batch_size)
-    loader = StatefulDataLoader if "stateful" in name else DataLoader
-    with mock.patch("torch.utils.data.DataLoader", loader):  # As if the recipe imported the other one.
-        run_recipe(heading, kind, accumulation=accumulation, checkpoint=checkpoint, **names)
+def save(model):
+    if model.run.folder.name == "whole":
+        model.trainer.save_checkpoint(model.run.new_path())
+
+
+def fit(run, checkpoint, model=None, options=None, batch_size=BATCH, **changes):
+    model = model or model_class()(run, on_train_batch_end=save)
+    names = {"model": model, "callbacks": [], "options": options or {}, "batch_size": batch_size}
+    run.follow("Lightning", checkpoint, trainer_options=settings(**changes), **names)
     return model
 
 
-def with_default_sharding(loader):
-    model = Model(None, 1)
-    try:
-        L.Trainer(max_epochs=EPOCHS, limit_val_batches=0, **trainer_options()).fit(model, loader)
-    except (TypeError, RuntimeError):
-        return "failed", model.seen
-    return "finished", model.seen
+def fit_loader(model, loader, checkpoint=None, package="lightning", **changes):
+    from gpusampler.lightning import LoaderCheckpoint
+
+    trainer = importlib.import_module(package).Trainer(callbacks=[LoaderCheckpoint()], **settings(**changes))
+    trainer.fit(model, *loader if isinstance(loader, tuple) else [loader], ckpt_path=checkpoint)
 
 
-def everything(folder):
-    warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", "epoch . is being replayed")
-    logging.disable(logging.INFO)
-    results = {}
-    for name in SETUPS:
-        whole = fit(name, folder / name)
-        results[name] = whole.seen
-        for stop, (done, path) in whole.saved.items():
-            results[name, stop] = done, fit(name, checkpoint=path).seen
-    index_loader = DataLoader(DATASET, 6, sampler=DistributedRandomSampler(DATASET, seed=5))
-    results["index sampler"] = with_default_sharding(index_loader)
-    for kind in KINDS:
-        results["sharded", kind] = with_default_sharding(
-            DataLoader(DATASET, batch_sampler=make_sampler(kind, 6))
+def unbroken(kind, folder, **changes):
+    run = Run(kind, folder / "whole")
+    fit(run, None, **changes)
+    return run
+
+
+@on_two_ranks(*EACH_SETUP)
+def test_a_run_resumes_from_any_batch(folder, kind, workers):
+    options, every = (WORKERS, 6) if workers else ({}, 1)
+    check_resumes(functools.partial(fit, options=options), kind, folder, every)
+
+
+@on_two_ranks(("max_epochs",), ("max_steps",))
+def test_a_run_resumes_from_any_hook(folder, limit):
+    hooks = ["on_train_epoch_start", "on_train_batch_start", "on_validation_end", "on_train_epoch_end"]
+    changes = {"max_epochs": -1, "max_steps": EPOCHS * STEPS} if limit == "max_steps" else {}
+
+    class Validated(model_class()):
+        def setup(self, stage):  # Lightning asks only the data module, and the recipe's has no such loader.
+            type(self.trainer.datamodule).val_dataloader = lambda _: [0]
+
+        def validation_step(self, batch):
+            pass
+
+    def train(run, checkpoint):
+        fit(run, checkpoint, Validated(run, **dict.fromkeys(hooks, save)), val_check_interval=3, **changes)
+
+    check_resumes(train, "feedback", folder)
+
+
+@on_two_ranks((0,), (1,))
+def test_the_loader_may_be_built_before_the_restore_or_anew_for_each_epoch(folder, reload):
+    def train(run, checkpoint):
+        hooks = {"configuring": lambda model: model.trainer.estimated_stepping_batches}
+        model = model_class()(run, on_train_batch_end=save, **hooks)
+        fit(run, checkpoint, model, reload_dataloaders_every_n_epochs=reload)
+
+    check_resumes(train, "curriculum", folder, every=2)
+
+
+@on_two_ranks()
+def test_two_optimizers(folder):
+    class Manual(model_class()):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([each], lr=0.01) for each in self.parameters()]
+
+        def training_step(self, batch):
+            self.manual_backward(super().training_step(batch))
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    def train(run, checkpoint):
+        loader = Loader(range(N), run.make_sampler())
+        fit_loader(Manual(run, on_train_batch_end=save), loader, checkpoint, accumulate_grad_batches=1)
+
+    check_resumes(train, "curriculum", folder, every=4)
+
+
+@on_two_ranks(("lightning",), ("pytorch_lightning",))
+def test_an_index_sampler_with_workers(folder, package):
+    def train(run, checkpoint):
+        loader = Loader(range(N), DistributedRandomSampler(N, seed=5), batch_size=BATCH, **WORKERS)
+        fit_loader(model_class(package)(run, on_train_batch_end=save), loader, checkpoint, package)
+
+    check_resumes(train, "shuffle", folder, every=7)
+
+
+@on_two_ranks()
+def test_several_loaders(folder):
+    class Paired(model_class()):
+        def training_step(self, batch):
+            self.run.others.append(batch[1].tolist())
+            return super().training_step(batch[0])
+
+    others = []
+
+    def train(run, checkpoint):
+        run.others = others if checkpoint is None else others[: len(run.seen)]
+        shorter = Loader(range(10), DistributedRandomSampler(10), batch_size=1)
+        fit_loader(
+            Paired(run, on_train_batch_end=save), [Loader(range(N), run.make_sampler()), shorter], checkpoint
         )
-    return results
+        assert run.others == others
+
+    check_resumes(train, "shuffle", folder, every=5)
+    assert len({str(others[:5]), str(others[5:10])}) == 2
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return run_ranks(2, everything, tmp_path_factory.mktemp("lightning"), timeout=240)
+@on_two_ranks()
+def test_a_checkpoint_keeps_the_latest_priorities(folder):
+    def update_and_save(model):
+        model.trainer.train_dataloader.sampler.update(torch.arange(N), (torch.arange(N) == 7).float())
+        save(model)
+
+    def loader():
+        return Loader(range(N), PrioritySampler(torch.ones(N), batch_size=2, grad_accum_steps=2), **WORKERS)
+
+    whole, resumed = Run(None, folder / "whole"), Run(None)
+    fit_loader(model_class()(whole, on_train_batch_end=update_and_save), loader(), max_steps=1)
+    fit_loader(model_class()(resumed), loader(), whole.saved[0][1], max_epochs=1)
+    assert resumed.seen == [[7, 7]] * (BATCHES - 1)
 
 
-@pytest.mark.parametrize("name", [name for name in SETUPS if name != "priority"])
-def test_ranks_share_each_epoch(job, name):
-    _, kind, _, accumulation = SETUPS[name]
-    check_unbroken(kind, [results[name] for results in job], accumulation)
+@on_two_ranks((8, 1), (2, 4))
+def test_a_resume_on_one_rank_keeps_the_steps_and_the_epochs(folder, batch_size, accumulation):
+    whole = unbroken("curriculum", folder)
+    truth = bare(Run("curriculum", **ALONE).make_sampler(range(N), batch_size, accumulation))
+    for step in (1, STEPS):
+        run = Run("curriculum", folder, truth[: step * accumulation], **ALONE)
+        changes = {"devices": 1, "strategy": "auto", "accumulate_grad_batches": accumulation}
+        model = fit(run, whole.saved[step * ACCUMULATION - 1][1], batch_size=batch_size, **changes)
+        assert run.seen == truth
+        assert model.synced == [(each + 1) * accumulation for each in range(step, EPOCHS * STEPS)]
 
 
-@pytest.mark.parametrize("stop", STOPS)
-@pytest.mark.parametrize("name", SETUPS)
-def test_a_resumed_run_equals_an_unbroken_one(job, name, stop):
-    for results in job:
-        done, rest = results[name, stop]
-        assert rest == results[name][done:] != []
+@on_two_ranks()
+def test_the_epoch_ends_with_the_loaders_after_a_seek(folder):
+    def seek_and_save(model):
+        if len(model.run.seen) == ACCUMULATION:
+            model.trainer.train_dataloader.sampler.seek(2)
+        save(model)
+
+    whole, truth = Run("mixture", folder / "whole"), expected("mixture")
+    fit(whole, None, model_class()(whole, on_train_batch_end=seek_and_save))
+    assert whole.seen == truth[:2] + truth[4:]
+    for done, checkpoint in whole.saved[1:4]:
+        fit(resumed := Run("mixture", folder, whole.seen[:done]), checkpoint)
+        assert resumed.seen == whole.seen
 
 
-def test_an_index_sampler_is_not_sharded_again(job):
-    check_unbroken("random", [results["index sampler"][1] for results in job])
+@on_two_ranks()
+def test_epochs_of_one_batch_are_no_peeks(folder):
+    fit(run := Run("shuffle", folder), None, batch_size=N // 2, max_epochs=5)
+    assert flat(run.seen) == flat(expected("shuffle", 5))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_batch_sampler_without_the_flag_fails_rather_than_lose_data(job, kind):
-    for results in job:
-        assert results["sharded", kind] == ("failed", [])
+@on_two_ranks()
+def test_checkpoints_from_before_the_callback(folder):
+    import lightning as L
+
+    def plain_fit(run, loader, checkpoint=None):
+        model = model_class()(
+            run, on_train_batch_end=save, configuring=lambda m: m.trainer.estimated_stepping_batches
+        )
+        L.Trainer(**settings(use_distributed_sampler=False)).fit(model, loader, ckpt_path=checkpoint)
+        return run.saved and run.saved[BATCHES + 1][1]
+
+    run = Run("mixture", folder / "whole")
+    checkpoint = plain_fit(run, Loader(range(N), run.make_sampler()))
+    fit(resumed := Run("mixture", folder), checkpoint)
+    assert resumed.seen == run.seen[BATCHES + 2 :]
+    with refused(UserWarning, r"set_epoch\(1\) does not move a Loader.*LoaderCheckpoint"):
+        plain_fit(Run("mixture", folder), Loader(range(N), run.make_sampler()), checkpoint)
+
+    run = Run("mixture", folder / "whole")
+    checkpoint = plain_fit(run, DataLoader(range(N), batch_sampler=run.make_sampler()))
+    with refused(ValueError, "the checkpoint has no Loader's state"):
+        fit(Run("mixture", folder), checkpoint)
+    (sampler := run.make_sampler()).seek(STEPS + 1)
+    fit_loader(model_class()(resumed := Run(None)), Loader(range(N), sampler), checkpoint)
+    assert resumed.seen == expected("mixture")[BATCHES + 2 :]
+
+
+@on_two_ranks()
+def test_what_would_go_wrong_is_refused(folder):
+    import lightning as L
+
+    class Validated(model_class()):
+        def validation_step(self, batch):
+            pass
+
+    run = Run("curriculum", folder)
+    for limit in (1, 0.5):
+        with refused(ValueError, "limit_train_batches .* steps_per_epoch"):
+            fit(run, None, limit_train_batches=limit)
+    with refused(ValueError, r"accumulate_grad_batches \(4\).*found 2"):
+        fit_loader(model_class()(run), Loader(range(N), run.make_sampler()), accumulate_grad_batches=4)
+    with refused(ValueError, "rank 0 of 1, but this process is data-parallel rank . of 2"):
+        fit(Run("curriculum", folder, **ALONE), None)
+    with refused(TypeError, "needs a gpusampler.Loader to train from; found DataLoader"):
+        fit_loader(model_class()(run), DataLoader(range(N)))
+    with refused(TypeError, "a Loader is for training"):
+        loaders = tuple(Loader(range(N), run.make_sampler()) for _ in range(2))
+        fit_loader(Validated(run), loaders, num_sanity_val_steps=2)
+    with (
+        mock.patch("lightning.pytorch.__version__", "2.4.0"),
+        refused(ImportError, "lightning must be 2.5 or"),
+    ):
+        fit(run, None)
+    with refused(TypeError, "use_distributed_sampler=False"):
+        L.Trainer(**settings()).fit(
+            model_class()(run), DataLoader(range(N), batch_sampler=run.make_sampler())
+        )
+    assert run.seen == []
+    fit(run, None, fast_dev_run=True)
+    assert len(run.seen) == 1
+
+
+@on_two_ranks(("shuffle",), ("curriculum",))
+def test_predict_takes_a_batch_sampler(folder, kind):
+    import lightning as L
+
+    class Predicting(model_class()):
+        def predict_step(self, batch):
+            return batch.tolist()
+
+    run, trainer = Run(kind), L.Trainer(**settings())
+    predicted = trainer.predict(Predicting(run), DataLoader(range(N), batch_sampler=run.make_sampler()))
+    assert predicted == expected(kind, 1)
+    with refused(TypeError, "for prediction and evaluation, use a DataLoader"):
+        trainer.predict(Predicting(run), Loader(range(N), run.make_sampler()))
+
+
+@on_two_ranks((21, 5), (21, 4), (3, 1))
+def test_evaluation_on_uneven_ranks_is_exact(folder, samples, batch_size):
+    import lightning as L
+
+    names = {
+        "dataset": range(samples),
+        "batch_size": batch_size,
+        "losses_of": lambda batch: batch.float() ** 2,
+    }
+    exec(recipe("Exact evaluation on uneven ranks"), names)
+    model = names["Evaluated"]()
+    assert isinstance(model.val_dataloader().sampler, DistributedDeterministicSampler)
+    [found] = L.Trainer(**settings()).validate(model, verbose=False)
+    assert found["loss"] == pytest.approx(sum(i**2 for i in range(samples)) / samples)
+
+
+def train_in_fabric(run, checkpoint, **names):
+    import lightning as L
+
+    fabric = L.Fabric(**DDP)
+    fabric.launch()
+    if run.folder.name != "whole":
+        fabric.save = lambda *_: None
+    run.follow("Fabric", checkpoint, fabric=fabric, model=torch.nn.Linear(1, 1), **names)
+
+
+@on_two_ranks(*EACH_SETUP)
+def test_fabric_resumes_from_any_batch(folder, kind, workers):
+    options, every = (WORKERS, 6) if workers else ({}, 1)
+    check_resumes(functools.partial(train_in_fabric, options=options), kind, folder, every)
+
+
+@on_two_ranks()
+def test_a_run_goes_on_through_continue_from(folder):
+    def train(run, checkpoint, steps, epochs):
+        assert fit(run, checkpoint, max_steps=steps, max_epochs=-1).trainer.global_step == steps
+
+    check_takeover(train, functools.partial(state_by_recipe, "From a Lightning checkpoint"), folder)
+
+
+@on_two_ranks()
+def test_fabric_goes_on_through_continue_from(folder):
+    def train(run, checkpoint, steps, epochs):
+        train_in_fabric(run, checkpoint, epochs=epochs)
+
+    check_takeover(train, lambda path: torch.load(path, weights_only=True)["loader"], folder)

@@ -2,15 +2,12 @@
 
 import json
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, TensorDataset
 
 from gpusampler import CurriculumSampler, DistributedRandomSampler, Metric, PrioritySampler, prepare_loader
-from tests.processes import ROOT
 from tests.trainers.recipes import DATASET, EPOCHS, KINDS, LENGTHS, STEPS, N, expected, make_sampler
 
 accelerate = pytest.importorskip("accelerate")
@@ -270,8 +267,3 @@ def test_a_refused_state_changes_nothing(accelerator):
     with pytest.raises(TypeError, match="state must be a dict"):
         loader.load_state_dict(None)
     assert batches(loader) == whole("random")[STEPS : 2 * STEPS]
-
-
-def test_importing_gpusampler_does_not_import_accelerate():
-    code = "import sys; from gpusampler import prepare_loader; assert 'accelerate' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from tests.processes import torchrun
 from tests.trainers.recipes import EPOCHS, GLOBAL_BATCH, KINDS, STEPS, expected, run_recipe
 
-pytest.importorskip("torchdata")
+pytestmark = pytest.mark.slow
 
 RUNS = [(kind, stop) for kind in KINDS for stop in (STEPS + 2, 2 * STEPS)]
 

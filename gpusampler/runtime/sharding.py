@@ -1,0 +1,25 @@
+"""Notices when Accelerate shards a sampler's indices, which are one rank's share already."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+
+_SHARDERS = {"BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher"}
+
+
+def refuse_second_sharding(world_size: int) -> None:
+    """Raise if one of Accelerate's sharders is the caller. They tell a sampler nothing, so read the stack."""
+    if world_size == 1 or "accelerate.data_loader" not in sys.modules:
+        return
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") != "accelerate.data_loader":
+            continue
+        caller = frame.f_locals.get("self")
+        ways = getattr(getattr(caller, "state", caller), "num_processes", 1)
+        if type(caller).__name__ in _SHARDERS and ways > 1:
+            raise ValueError(
+                f"Accelerate is splitting this sampler's batches among {ways} processes, but they are one "
+                f"rank's share already, so training would see only 1/{ways} of the data. Give a "
+                "gpusampler.Loader to accelerator.prepare; with a Trainer, use gpusampler.prepare_trainer"
+            )

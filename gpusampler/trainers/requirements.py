@@ -1,0 +1,46 @@
+"""What any framework must have, and agree with the sampler on, before it trains from a loader."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from torch.torch_version import TorchVersion
+
+from gpusampler.runtime.control import Control
+from gpusampler.runtime.sampler import BaseSampler
+from gpusampler.runtime.stepped import SteppedSampler
+
+OLDEST = {"accelerate": "0.34", "transformers": "4.46", "lightning": "2.5", "pytorch_lightning": "2.5"}
+
+
+def check_version(module: ModuleType) -> None:
+    """Refuse a release of a framework that would lose the loader's place."""
+    name = module.__name__.partition(".")[0]
+    if TorchVersion(module.__version__) < OLDEST[name]:
+        raise ImportError(
+            f"{name} must be {OLDEST[name]} or later, or a resumed run would not go on from the right "
+            f"batch; found {module.__version__}"
+        )
+
+
+def check_ranks(sampler: BaseSampler, rank: int, world_size: int, framework: str) -> None:
+    """Refuse a sampler that is not the data-parallel rank that the framework has, unless given a group."""
+    if not Control(sampler).has_group and (sampler.rank, sampler.world_size) != (rank, world_size):
+        raise ValueError(
+            f"the sampler is rank {sampler.rank} of {sampler.world_size}, but this process is data-parallel "
+            f"rank {rank} of {world_size}; build the sampler once {framework} has started its processes, "
+            "without rank and world_size. With model parallelism, give it the data-parallel group as group=, "
+            "or those two numbers"
+        )
+
+
+def check_accumulation(sampler: BaseSampler, accumulation: int, setting: str) -> None:
+    """Refuse a sampler whose steps are not the optimizer's. `setting` is the framework's name for it."""
+    if (
+        isinstance(sampler, SteppedSampler)
+        and (own := len(sampler) // sampler.steps_per_epoch) != accumulation
+    ):
+        raise ValueError(
+            f"the sampler's grad_accum_steps must be {setting} ({accumulation}), or its steps are not the "
+            f"optimizer's; found {own}"
+        )
