@@ -78,6 +78,8 @@ class _Hooks:
             return type(self._trainer)._inner_training_loop(self._trainer, batch_size, **options)
         finally:
             module.skip_first_batches, self._starting = original, False
+            if self._loader is not None:  # Persistent workers would wait for the garbage collector.
+                self._loader._iterator = None
 
     def get_train_dataloader(self) -> Any:
         loader = self._build()

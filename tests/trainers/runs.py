@@ -11,7 +11,16 @@ import warnings
 import pytest
 import torch.distributed as dist
 
-from gpusampler import CurriculumSampler, DataSampler, DistributedRandomSampler, Linear, Metric, MixtureSampler, Packed, Source
+from gpusampler import (
+    CurriculumSampler,
+    DataSampler,
+    DistributedRandomSampler,
+    Linear,
+    Metric,
+    MixtureSampler,
+    Packed,
+    Source,
+)
 from tests.processes import run_ranks
 from tests.trainers.recipes import recipe
 
@@ -47,7 +56,9 @@ class Run:
             return blend([1, 2], **sizes)
         if self.kind == "packed":
             source = Source(N, lengths=[2 + length % 5 for length in LENGTHS])
-            return DataSampler(source, steps_per_epoch=STEPS, **{**sizes, "batch_size": Packed(6 * batch_size)})
+            return DataSampler(
+                source, steps_per_epoch=STEPS, **{**sizes, "batch_size": Packed(6 * batch_size)}
+            )
         schedule = self._feedback if self.kind == "feedback" else Linear(8, N, 4)
         return CurriculumSampler(Metric(LENGTHS[: len(dataset)], schedule), **sizes)
 
@@ -127,7 +138,9 @@ def check_takeover(train, state_in, folder, **ranks):
 
         done, checkpoint = second.saved[1]
         third = Run(None, folder / "resumed", truth[:done])
-        third.make_sampler = second.make_sampler if step == STEPS else functools.partial(changed, steps_per_epoch)
+        third.make_sampler = (
+            second.make_sampler if step == STEPS else functools.partial(changed, steps_per_epoch)
+        )
         train(third, checkpoint, 8, 8 // steps_per_epoch)
         assert third.seen == truth
 
@@ -184,9 +197,7 @@ def _run_all(module_name, chosen, folder):
     module, found = importlib.import_module(module_name), {}
     for number, (name, function, case) in enumerate(chosen):
         (folder / str(number)).mkdir(exist_ok=True)
-        import time
 
-        T = time.time(), sum(os.times()[:4])  # TIMING
         gc.freeze()  # Frameworks collect garbage in every run, which is slow after their imports.
         try:
             with warnings.catch_warnings():
@@ -194,10 +205,6 @@ def _run_all(module_name, chosen, folder):
                 warnings.filterwarnings("error", "set_epoch|the last . passes|.* is being replayed")
                 getattr(module, function).body(folder / str(number), *case)
             found[name] = None
-            dist.get_rank() or print(
-                f"{time.time() - T[0]:.1f} {sum(os.times()[:4]) - T[1]:.1f} {name}",
-                file=open("/tmp/tr_times", "a"),
-            )  # TIMING
         except (Exception, pytest.fail.Exception):
             found[name] = traceback.format_exc()
         dist.barrier()

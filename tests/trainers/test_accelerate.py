@@ -86,7 +86,13 @@ def test_a_run_resumes_from_any_batch(folder, heading, kind, workers):
 @on_two_ranks()
 def test_a_run_goes_on_through_continue_from(folder):
     def train(run, checkpoint, steps, epochs):
-        run.follow("Accelerate", checkpoint, accelerator=new_accelerator(ACCUMULATION), model=torch.nn.Identity(), epochs=epochs)
+        run.follow(
+            "Accelerate",
+            checkpoint,
+            accelerator=new_accelerator(ACCUMULATION),
+            model=torch.nn.Identity(),
+            epochs=epochs,
+        )
         dist.barrier()
 
     check_takeover(train, lambda path: torch.load(path / "dl_state_dict.bin", weights_only=True), folder)

@@ -31,11 +31,11 @@ from tests.trainers.runs import (
     bare,
     check_resumes,
     check_takeover,
-    state_by_recipe,
     expected,
     needs,
     on_two_ranks,
     refused,
+    state_by_recipe,
 )
 
 pytestmark = needs("accelerate", "transformers", "trl", "datasets")
