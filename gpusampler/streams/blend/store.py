@@ -14,7 +14,7 @@ from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
 from gpusampler.streams.blend.members import Arranged, Members, Plan
 from gpusampler.streams.columns import summarize
-from gpusampler.streams.sorting import gather
+from gpusampler.streams.sorting import gather, keep_unflagged
 
 
 class Store:
@@ -41,6 +41,7 @@ class Store:
         )
         self._ids = _joined(backend, list(parts.values()))
         self._sums: dict[int, dict[int, int]] = {}
+        self._plain: dict[int, int] = {}
         self.addresses = {source: flag | start for source, start in self._starts.items()}
         """Where each source's first item is. One that is missing has the ids 0, 1 and so on."""
 
@@ -67,16 +68,34 @@ class Store:
         return self._ids[self._starts[source] :][: self.members[source].everything.samples]
 
     def digest(self, source: int, samples: int) -> int:
-        """Return a hash of a source's first members; 0 if they have no ids. Waits, unless they are a pool."""
+        """Return a hash of a source's first members. Waits, unless they are a pool.
+
+        It is 0 if they are 0, 1 and so on, whether or not the source keeps ids.
+        """
         if source not in self._starts:
             return 0
         known = self._sums.setdefault(source, {0: 0})
         if samples not in known:
             ids, start = self.ids(source), next(each for each in reversed(known) if each < samples)
             assert ids is not None
-            rest = summarize(self.backend, sig.Values.unsigned(ids), samples, start)[2]
+            values, last = sig.Values.unsigned(ids), samples - 1
+            least, most, rest = summarize(self.backend, values, samples, start)
             known[samples] = known[start] + rest & sig.MASK
-        return known[samples]
+            maybe_plain = source not in self._plain and (least, most) == (start, last)
+            if maybe_plain and summarize(self.backend, values, samples, last)[0] == last:
+                self._plain[source] = _in_their_own_places(self.backend, ids)
+        return 0 if samples <= self._plain.get(source, 0) else known[samples]
+
+
+def _in_their_own_places(backend: Backend, ids: Tensor) -> int:
+    """Return how many of the first ids are 0, 1 and so on. Waits."""
+    both = ids, keep_unflagged(backend, backend.zeros(len(ids), torch.int16))
+    low, high = 0, len(ids)
+    while low < high:
+        middle = (low + high + 1) // 2
+        own, plain = (summarize(backend, sig.Values.unsigned(each), middle, low) for each in both)
+        low, high = (middle, high) if own == plain else (low, middle - 1)
+    return low
 
 
 def _joined(backend: Backend, parts: list[Tensor]) -> Tensor | None:
