@@ -96,10 +96,11 @@ def load(
 
     The state is this run's if the schedules lead from its start to its ledger, whatever they do later.
     """
+    # The rule comes first, since it decides which of a source's arrays count.
+    if different := states.differences(state, {key: config[key] for key in ("rule", "repeats")}):
+        raise _refusal("; ".join(different))
     if saved.sources != stream.described():
         raise _refusal(_other_sources(saved, stream))
-    if different := states.differences(state, config):
-        raise _refusal("; ".join(different))
     try:
         start = takeover.adopt(stream, _handover(saved, saved.start))
     except takeover.MembersDiffer as error:

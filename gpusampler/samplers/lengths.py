@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,10 @@ def as_lengths(value: Any) -> Tensor:
         value = column if rows is None else column.take(rows.column(0))
     elif type(value).__module__.startswith("pyarrow"):
         value = _of_lists(value)
-    elif (
-        is_sized(value) and getattr(value, "ndim", 1) == 1 and len(value) and is_sized(next(iter(value[:1])))
-    ):
+    elif is_sized(value) and getattr(value, "ndim", 1) == 1 and is_sized(first := next(iter(value), 0)):
+        if isinstance(first, Mapping) or getattr(first, "ndim", 1) > 1:
+            found = type(first).__name__ if isinstance(first, Mapping) else f"shape {list(np.shape(first))}"
+            raise TypeError(f"lengths must hold a number or a flat list of tokens a sample; found {found}")
         value = np.fromiter(map(len, value), np.int64, len(value))
     return as_vector("lengths", value, allow_empty=True)
 
