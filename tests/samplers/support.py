@@ -1,17 +1,22 @@
 """Small samplers of every kind, and ways to read them."""
 
 import itertools
+import warnings
 
 import numpy as np
 
 from gpusampler import (
     CurriculumSampler,
+    DataSampler,
+    Discrete,
     DistributedDeterministicSampler,
     DistributedRandomSampler,
     Linear,
     Metric,
     MixtureSampler,
+    Packed,
     PrioritySampler,
+    Source,
 )
 
 N = 120
@@ -52,6 +57,30 @@ SCHEDULED = {
 }
 STEPPED = {**SCHEDULED, "priority": _stepped(lambda **options: PrioritySampler(WEIGHTS, **options))}
 ALL = {**INDEX, **STEPPED}
+
+
+def _blend(exclude=(), **options):
+    first = Source(
+        90, lengths=VALUES[:90] + 1, exclude=exclude, metrics=Metric(VALUES[:90], Linear(9, 49, 4))
+    )
+    sources = [first, Source(30, lengths=VALUES[90:] + 1)]
+    return DataSampler(sources, Discrete([[2, 1], [1, 1]], [13]), **{"steps_per_epoch": 10, **options})
+
+
+def _packed(world_size=1, rank=0):
+    options = {"rank": rank, "world_size": world_size, "grad_accum_steps": 6 // world_size}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "batches fill only")
+        return _blend(batch_size=Packed(100), **options)
+
+
+BLENDS = {
+    "blend": _stepped(_blend),
+    "packed": _packed,
+    "marked": _stepped(lambda **options: _blend([0, 2], **options).continue_from(_blend(**options), skip=1)),
+}
+"""Their states differ from those of `ALL`, and have tests of their own."""
+WITH_BLENDS = {**ALL, **BLENDS}
 
 
 def take(iterable, count):

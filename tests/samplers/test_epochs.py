@@ -4,9 +4,11 @@ import warnings
 
 import pytest
 
-from tests.samplers.support import ALL, INDEX, SCHEDULED, take
+from tests.samplers.support import ALL, BLENDS, INDEX, SCHEDULED, take
 
-REPLAYABLE = {name: ALL[name] for name in ("shuffle", "weighted", "curriculum", "mixture")}
+REPLAYABLE = {name: ALL[name] for name in ("shuffle", "weighted", "curriculum", "mixture")} | {
+    "blend": BLENDS["blend"]
+}
 each_kind = pytest.mark.parametrize("make", REPLAYABLE.values(), ids=REPLAYABLE)
 each_scheduled = pytest.mark.parametrize("make", SCHEDULED.values(), ids=SCHEDULED)
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.filterwarnings("error")]

@@ -16,16 +16,16 @@ import torch
 
 from gpusampler import CurriculumSampler, DistributedRandomSampler, Linear, Metric
 from gpusampler.runtime import readahead
-from tests.samplers.support import ALL, STEPPED, epochs, take
+from tests.samplers.support import STEPPED, WITH_BLENDS, epochs, take
 
-each_kind = pytest.mark.parametrize("kind", ALL)
+each_kind = pytest.mark.parametrize("kind", WITH_BLENDS)
 
 
 @each_kind
 def test_global_generators_are_neither_read_nor_changed(backend, kind):
     def run(seed):
         random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
-        return list(ALL[kind]()), (random.random(), np.random.random(), torch.rand(1).item())
+        return list(WITH_BLENDS[kind]()), (random.random(), np.random.random(), torch.rand(1).item())
 
     (first, after), (second, _) = run(1), run(2)
     random.seed(1), np.random.seed(1), torch.manual_seed(1)
@@ -35,10 +35,10 @@ def test_global_generators_are_neither_read_nor_changed(backend, kind):
 
 @each_kind
 def test_the_read_ahead_size_changes_nothing(backend, monkeypatch, kind):
-    expected = epochs(ALL[kind](2, 1), 2)
+    expected = epochs(WITH_BLENDS[kind](2, 1), 2)
     monkeypatch.setattr(readahead, "FIRST_BLOCK", 1)
     monkeypatch.setattr(type(backend), "largest_block", 19)
-    assert epochs(ALL[kind](2, 1), 2) == expected
+    assert epochs(WITH_BLENDS[kind](2, 1), 2) == expected
 
 
 @pytest.mark.parametrize("kind", STEPPED)
@@ -52,10 +52,10 @@ def test_tensors_are_the_same_batches_and_stay_valid(backend, kind):
 
 @each_kind
 def test_an_iterator_may_move_between_threads(backend, kind):
-    running = iter(ALL[kind]())
+    running = iter(WITH_BLENDS[kind]())
     with ThreadPoolExecutor(1) as pool:
         items = take(running, 2) + pool.submit(take, running, 3).result() + list(running)
-    assert items == list(ALL[kind]())
+    assert items == list(WITH_BLENDS[kind]())
 
 
 def test_threads_may_draw_from_one_sampler_at_once(backend):
@@ -69,25 +69,25 @@ def test_threads_may_draw_from_one_sampler_at_once(backend):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("kind", [kind for kind in ALL if kind != "priority"])
+@pytest.mark.parametrize("kind", [kind for kind in WITH_BLENDS if kind != "priority"])
 def test_an_iterator_goes_on_in_a_forked_child_and_in_its_parent(backend, monkeypatch, kind):
     monkeypatch.setattr(readahead, "FIRST_BLOCK", 1)
     torch.ones(1 << 20).sum()  # starts torch's thread pool, which does not survive a fork
-    sampler = ALL[kind]()
+    sampler = WITH_BLENDS[kind]()
     running = iter(sampler)
     take(running, 2)
     context = multiprocessing.get_context("fork")
     results = context.Queue()
     child = context.Process(target=lambda: results.put([*running, *sampler]), daemon=True)
     child.start()
-    assert results.get(timeout=60) == [*running, *sampler] == epochs(ALL[kind](), 2)[2:]
+    assert results.get(timeout=60) == [*running, *sampler] == epochs(WITH_BLENDS[kind](), 2)[2:]
     child.join(60)
     assert child.exitcode == 0
 
 
 @each_kind
 def test_an_abandoned_iterator_keeps_nothing_alive(backend, kind):
-    sampler = ALL[kind]()
+    sampler = WITH_BLENDS[kind]()
     for _ in range(30):
         next(iter(sampler))
     assert len(sampler._cursor._displaced) < 10

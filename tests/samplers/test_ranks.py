@@ -6,10 +6,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gpusampler import CurriculumSampler, DistributedRandomSampler, Linear, Metric, PrioritySampler
+from gpusampler import (
+    CurriculumSampler,
+    DataSampler,
+    DistributedRandomSampler,
+    Linear,
+    Metric,
+    PrioritySampler,
+    Source,
+)
 from gpusampler.runtime.ranks import Ranks
 from tests.processes import run_ranks
-from tests.samplers.support import ALL, VALUES, WEIGHTS, epochs, flat, interleave
+from tests.samplers.support import VALUES, WEIGHTS, WITH_BLENDS, epochs, flat, interleave
 
 
 def test_ranks_come_from_the_environment(monkeypatch):
@@ -53,7 +61,7 @@ def on_each_rank(backend_name):
     os.environ["GPUSAMPLER_BACKEND"] = backend_name
     rank = dist.get_rank()
     results = {"streams": {}}
-    for kind, make in ALL.items():
+    for kind, make in WITH_BLENDS.items():
         sampler = make(3, rank)
         sampler.check_ranks_agree()
         results["streams"][kind] = epochs(sampler, 2)
@@ -67,9 +75,13 @@ def on_each_rank(backend_name):
         "data": CurriculumSampler(Metric(VALUES + (rank == 1), Linear(5, 49, 14)), batch_size=2),
         "metrics": CurriculumSampler(Metric(VALUES, Linear(5, 49, 14 + rank)), batch_size=2),
         "weights": PrioritySampler([1, 1 + rank], batch_size=2),
-        "position": ALL["curriculum"](3, rank),
+        "position": WITH_BLENDS["curriculum"](3, rank),
         "feedback": CurriculumSampler(Metric(VALUES, lambda step: 9 + rank), batch_size=2),
         "ranks": DistributedRandomSampler(9, rank=0, world_size=3),
+        "sources": DataSampler(Source(9, exclude=[rank]), batch_size=2),
+        "schedules": DataSampler(Source(120, metrics=Metric(VALUES, Linear(5, 49, 14 + rank))), batch_size=2),
+        "temperature": DataSampler([4, 5], batch_size=2, temperature=1 + rank),
+        "continue_from": DataSampler(9, batch_size=2).continue_from(DataSampler(9, batch_size=2), skip=rank),
     }
     different["position"].seek(5 * (rank == 0))
     next(iter(different["feedback"]))
@@ -88,7 +100,7 @@ def on_each_rank(backend_name):
 
 def test_three_gloo_processes(backend):
     results = run_ranks(3, on_each_rank, backend.name)
-    for kind, make in ALL.items():
+    for kind, make in WITH_BLENDS.items():
         assert interleave([each["streams"][kind] for each in results]) == flat(epochs(make(), 2)), kind
     assert interleave([each["found"] for each in results]) == list(DistributedRandomSampler(120))
 

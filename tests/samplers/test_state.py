@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpusampler import CurriculumSampler, Discrete, DistributedRandomSampler, Linear, Metric, MixtureSampler
-from tests.samplers.support import ALL, STEPPED, VALUES, WEIGHTS, epochs, flat, interleave, take
+from tests.samplers.support import ALL, STEPPED, VALUES, WEIGHTS, WITH_BLENDS, epochs, flat, interleave, take
 
 each_kind = pytest.mark.parametrize("kind", ALL)
 pytestmark = pytest.mark.usefixtures("backend")
@@ -187,10 +187,10 @@ def test_a_corrupt_state_is_refused_whole_or_gives_valid_indices(kind, data):
         assert all(0 <= index < 120 for index in flat(sampler))
 
 
-@each_kind
+@pytest.mark.parametrize("kind", WITH_BLENDS)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda sampler: pickle.loads(pickle.dumps(sampler))])
 def test_a_copy_has_the_same_state_and_then_its_own(kind, duplicate):
-    sampler = ALL[kind]()
+    sampler = WITH_BLENDS[kind]()
     take(sampler, 4)
     other = duplicate(sampler)
     assert plain(other.state_dict()) == plain(sampler.state_dict())

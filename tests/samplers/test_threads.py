@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpusampler import CurriculumSampler, Metric, MixtureSampler
-from tests.samplers.support import ALL, epochs
+from tests.samplers.support import WITH_BLENDS, epochs
 
 
 def growing(step):
@@ -25,7 +25,7 @@ def moving(step):
 
 VALUES = np.random.default_rng(0).permutation(6000)
 BUILDERS = {
-    **ALL,
+    **WITH_BLENDS,
     "growing": lambda: CurriculumSampler(Metric(VALUES, growing), batch_size=8, steps_per_epoch=20),
     "waves": lambda: CurriculumSampler(
         Metric(VALUES, waves), batch_size=8, steps_per_epoch=20, weights=VALUES
@@ -39,6 +39,8 @@ def report(sampler):
     if isinstance(sampler, CurriculumSampler) and (step := sampler.step - 1) >= 0:
         for each in (0, step):
             assert len(sampler.pool(each)) == sampler.pool_size(each)
+    if hasattr(sampler, "stats"):
+        sampler.stats(25), sampler.batch_at(2)
     if hasattr(sampler, "indices"):
         sampler.indices(0, 5)
 
