@@ -1,4 +1,4 @@
-"""What a curriculum will do, worked out before any of it is drawn."""
+"""What a sampler will do, worked out before training."""
 
 from gpusampler.previews.report import Preview, preview
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from gpusampler.previews.profiles import Curve, Profile, plottable
 from gpusampler.previews.run import Run
 
 _FORMATS = (".png", ".svg", ".pdf")
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
 _LONGEST_NAME = 36
 _SMOOTH = 50_000  # with fewer samples, single percentiles show mostly noise
 _STYLE: Any = {
@@ -54,15 +54,15 @@ def check_target(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def save(run: Run, path: str | os.PathLike[str]) -> None:
+def save(draw: Callable[[], Any], path: str | os.PathLike[str]) -> None:
     target = check_target(path)
     import matplotlib.style
 
     with matplotlib.style.context(["default", _STYLE]), atomic_write(target) as file:
-        _figure(run).savefig(file, format=target.suffix.lower()[1:], dpi=100)
+        draw().savefig(file, format=target.suffix.lower()[1:], dpi=100)
 
 
-def _figure(run: Run) -> Any:
+def figure(run: Run) -> Any:
     """Return a row for each metric, above one for the run as a whole."""
     from matplotlib.figure import Figure
 
@@ -73,51 +73,60 @@ def _figure(run: Run) -> Any:
     pool, views, never = below.subplots(1, 3)
     drawn = []
     for curve, colour, (histogram, difficulty) in zip(
-        run.curves, itertools.cycle(_COLOURS), above.subplots(rows, 2, squeeze=False)
+        run.curves, itertools.cycle(COLOURS), above.subplots(rows, 2, squeeze=False)
     ):
         _by_step(difficulty, run, curve.steps, curve.difficulties, colour)
-        difficulty.set(title=f"{_name(curve)}: schedule", ylabel=curve.by)
+        difficulty.set(title=f"{short(curve.name)}: schedule", ylabel=curve.by)
         if curve.profile is None or curve.profile.only_order:
             why = "no values in its files" if curve.profile else "filters no samples"
-            histogram.set_title(f"{_name(curve)}: {why}")
+            histogram.set_title(f"{short(curve.name)}: {why}")
             histogram.set_axis_off()
         else:
             _histogram(histogram, curve, curve.profile, run.samples, colour)
         if curve.profile:
-            drawn.append((_exposure(views, never, curve.profile, run.samples, colour), _name(curve)))
+            drawn.append((_exposure(views, never, curve.profile, run.samples, colour), short(curve.name)))
 
     steps = [run.step_of(span.start) for span in run.spans]
     _by_step(pool, run, steps, [span.stage.size for span in run.spans], "#444444")
     pool.set(title="Pool size", ylabel="samples", ylim=(0, 1.05 * run.samples))
     _label_exposure(views, never, run)
     if len(drawn) > 1:
-        # Named afterwards, since a legend drops labels that begin with an underscore.
-        legend = views.legend([line for line, _ in drawn], ["."] * len(drawn), loc="upper right")
-        for entry, (_, name) in zip(legend.get_texts(), drawn, strict=True):
-            entry.set_text(name)
+        legend(views, [line for line, _ in drawn], [name for _, name in drawn], loc="upper right")
     return figure
+
+
+def legend(owner: Any, lines: list[Any], names: list[str], **options: Any) -> None:
+    # Named afterwards, since a legend drops labels that begin with an underscore.
+    for entry, name in zip(
+        owner.legend(lines, ["."] * len(lines), **options).get_texts(), names, strict=True
+    ):
+        entry.set_text(name)
+
+
+def step_axis(axes: Any, first: int, end: int) -> None:
+    axes.set(xlabel="step", xlim=(first, end))
+    axes.locator_params(axis="x", nbins=5, integer=True)
+    count_ticks(axes.xaxis)
 
 
 def _by_step(axes: Any, run: Run, steps: list[int], values: Sequence[Number], colour: str) -> None:
     end = run.first_step + run.steps
     heights = plottable(np.array([*values, values[-1]], np.float64))
     axes.step([*steps, end], heights, where="post", color=colour)
-    axes.set(xlabel="step", xlim=(run.first_step, end))
-    axes.locator_params(axis="x", nbins=5, integer=True)
+    step_axis(axes, run.first_step, end)
     axes.locator_params(axis="y", nbins=5, integer=all(isinstance(value, int) for value in values))
-    _count_ticks(axes.xaxis)
     if min(values) >= 0 and 1e4 <= max(values) < 1e15:
-        _count_ticks(axes.yaxis)
+        count_ticks(axes.yaxis)
 
 
 def _histogram(axes: Any, curve: Curve, profile: Profile, n: int, colour: str) -> None:
     axes.stairs(profile.counts, profile.edges, fill=True, color=colour, alpha=0.75)
     outside = n - int(profile.counts.sum())
     xlabel = f"value ({outside:,} off the scale)" if outside else "value"
-    axes.set(title=f"{_name(curve)}: histogram", xlabel=xlabel, ylabel="samples")
+    axes.set(title=f"{short(curve.name)}: histogram", xlabel=xlabel, ylabel="samples")
     axes.locator_params(axis="x", integer=isinstance(profile.least, int))
     axes.locator_params(axis="y", nbins=5, integer=True)
-    _count_ticks(axes.yaxis)
+    count_ticks(axes.yaxis)
 
 
 def _exposure(views: Any, never: Any, profile: Profile, n: int, colour: str) -> Any:
@@ -135,7 +144,7 @@ def _label_exposure(views: Any, never: Any, run: Run) -> None:
     if views.get_ylim()[1] > 20 * max(1, mean):  # a tall spike would flatten the rest
         views.set_yscale("symlog", linthresh=1)
         views.yaxis.get_major_locator().set_params(subs=[1, 3] if views.dataLim.ymax < 1000 else [1])
-        _count_ticks(views.yaxis)
+        count_ticks(views.yaxis)
         views.set_ylim(top=1.5 * views.dataLim.ymax)
     views.set_ylim(bottom=0)
     never.set(title="Never seen", ylabel="% of samples", ylim=(-2, 102))
@@ -143,12 +152,12 @@ def _label_exposure(views: Any, never: Any, run: Run) -> None:
         axes.set(xlabel="percentile, easy to hard", xlim=(-1, 101))
 
 
-def _count_ticks(axis: Any) -> None:
+def count_ticks(axis: Any) -> None:
     from matplotlib.ticker import EngFormatter
 
     axis.set_major_formatter(EngFormatter(sep=""))
 
 
-def _name(curve: Curve) -> str:
-    name = text.label(curve.name)
+def short(name: str) -> str:
+    name = text.label(name)
     return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."

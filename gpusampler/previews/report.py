@@ -11,61 +11,73 @@ from torch import Tensor
 
 from gpusampler import checks
 from gpusampler.arrays import as_vector
-from gpusampler.previews import plots, text
-from gpusampler.previews.exposure import expose, spans_of
+from gpusampler.previews import blends, plots, text
+from gpusampler.previews.exposure import Exposure, expose, spans_of
 from gpusampler.previews.profiles import Curve, Profile, changes_in, on_host, steps_needed
 from gpusampler.previews.run import Run
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.samplers.curriculum import CurriculumSampler
+from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.metrics import Metric, named_metrics
 from gpusampler.schedules import Schedule, is_fixed
 from gpusampler.streams.base import MAX_POSITION
+from gpusampler.streams.blend.forecast import Forecast
 
 
 class Preview:
     """What `preview` found. Print it for a report."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run | Forecast) -> None:
         self._run = run
 
     @property
     def steps(self) -> int:
         """How many steps the preview covers."""
-        return self._run.steps
+        run = self._run
+        return run.steps if isinstance(run, Run) else run.steps[-1] - run.steps[0]
 
     @property
     def views(self) -> Tensor:
         """How often each sample can expect to be drawn, over all ranks, as float64 on the CPU."""
-        return torch.from_numpy(self._run.exposure.views)
+        return torch.from_numpy(self._exposure("views").views)
 
     @property
     def never(self) -> Tensor:
         """Each sample's chance of never being drawn. The mean is the share of the data that goes unseen."""
-        return torch.from_numpy(self._run.exposure.never)
+        return torch.from_numpy(self._exposure("never").never)
 
     @property
     def exact(self) -> bool:
         """Whether `never.sum()` is just the number that the sampler will miss, and not an expectation."""
-        return not self._run.exposure.by_chance
+        return not self._exposure("exact").by_chance
 
     @property
     def warnings(self) -> list[str]:
-        """What the report warns of: pools so small that they repeat heavily."""
-        return list(self._run.warnings())
+        """What the report warns of: pools or sources that repeat heavily."""
+        return list(self._run.warnings() if isinstance(self._run, Run) else blends.warnings(self._run))
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the preview into a `.png`, `.svg` or `.pdf` file. Needs the `plot` extra."""
-        plots.save(self._run, path)
+        run = self._run
+        plots.save(lambda: plots.figure(run) if isinstance(run, Run) else blends.figure(run), path)
 
     def __repr__(self) -> str:
-        return text.report(self._run)
+        return text.report(self._run) if isinstance(self._run, Run) else blends.report(self._run)
+
+    def _exposure(self, name: str) -> Exposure:
+        if not isinstance(self._run, Run):
+            raise TypeError(
+                f"the preview of a DataSampler has no {name}, since it follows whole sources; "
+                "ask the sampler's stats(step) for a source's laps, or steps_of(index, stop) for one sample"
+            )
+        return self._run.exposure
 
 
 def preview(
-    metrics: Mapping[str, Metric] | Metric,
-    *,
-    batch_size: int,
+    metrics: Mapping[str, Metric] | Metric | DataSampler,
     steps: int | None = None,
+    *,
+    batch_size: int | None = None,
     grad_accum_steps: int = 1,
     steps_per_epoch: int | None = None,
     weights: Any = None,
@@ -73,20 +85,32 @@ def preview(
     world_size: int | None = None,
     seed: int = 0,
 ) -> Preview:
-    """Work out what a `CurriculumSampler` with the same arguments would show, without drawing.
+    """Work out what a `DataSampler` will show, or what a `CurriculumSampler` with these arguments would.
 
-    It runs on the CPU and calls no collective, so one rank may call it alone.
+    It moves no sampler and calls no collective, so one rank may call it alone.
 
     Args:
+        metrics: A `DataSampler`, which takes only `steps`; or the metrics of a `CurriculumSampler`.
         steps: The length of the run. By default, the whole epochs that the schedules need to finish.
         world_size: The ranks that will train. By default this job's, or 1 outside a job.
     """
+    if isinstance(metrics, DataSampler):
+        optional = (batch_size, steps_per_epoch, weights, world_size)
+        if any(each is not None for each in optional) or (grad_accum_steps, unseen_first, seed) != (
+            1,
+            False,
+            0,
+        ):
+            raise TypeError("the preview of a DataSampler takes only steps; give the rest to the sampler")
+        return Preview(metrics._forecast(steps))
     if isinstance(metrics, CurriculumSampler):
         raise TypeError(
             "metrics must be a Metric or a dict of them; found a CurriculumSampler, which keeps no metric "
             "values, so pass preview the arguments that it was built with"
         )
     named = named_metrics(metrics)
+    if batch_size is None:
+        raise TypeError("the preview of metrics needs batch_size, the samples in one rank's batch")
     schedules = {name: _fixed(name, metric) for name, metric in named.items()}
     weights = None if weights is None else as_vector("weights", weights)
     sampler = CurriculumSampler(

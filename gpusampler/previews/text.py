@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gpusampler.checks import Number
 from gpusampler.previews.profiles import Curve, Profile
@@ -18,21 +18,25 @@ _WIDTH = 100
 def report(run: Run) -> str:
     parts = [[headline(run), *_never(run)], _pace(run)]
     parts += [list(_metric(curve, curve.profile, run.samples)) for curve in run.curves if curve.profile]
-    parts += [textwrap.wrap(f"Warning: {warning}.", _WIDTH) for warning in run.warnings()]
-    return "\n\n".join("\n".join(lines) for lines in parts)
+    return paragraphs(parts, run.warnings())
+
+
+def paragraphs(parts: list[list[str]], warnings: Iterable[str]) -> str:
+    warned = [textwrap.wrap(f"Warning: {warning}.", _WIDTH) for warning in warnings]
+    return "\n\n".join("\n".join(lines) for lines in parts + warned)
 
 
 def headline(run: Run) -> str:
     return (
         f"{plural(run.samples, 'sample')}, {plural(run.steps, 'step')} of {run.global_batch:,}: "
-        f"{_views(run.draws / run.samples)} views a sample on average"
+        f"{views(run.draws / run.samples)} views a sample on average"
     )
 
 
 def never_seen(run: Run) -> str:
     never = float(run.exposure.never.sum())
     about = "about " if run.exposure.by_chance else ""
-    return f"Never seen: {about}{plural(round(never), 'sample')} ({_percent(never / run.samples)})"
+    return f"Never seen: {about}{plural(round(never), 'sample')} ({percent(never / run.samples)})"
 
 
 def label(name: str) -> str:
@@ -60,8 +64,8 @@ def _pace(run: Run) -> list[str]:
     for step in sorted({*steps, last}):
         size = run.spans[bisect.bisect_right(starts, step) - 1].stage.size
         difficulties = [_difficulty(curve, step) for curve in run.curves]
-        rows.append([f"{step:,}", *difficulties, f"{size:,}", _percent(size / run.samples)])
-    return _table(["step", *(label(curve.name) for curve in run.curves), "pool", "of all"], rows)
+        rows.append([f"{step:,}", *difficulties, f"{size:,}", percent(size / run.samples)])
+    return table(["step", *(label(curve.name) for curve in run.curves), "pool", "of all"], rows)
 
 
 def _difficulty(curve: Curve, step: int) -> str:
@@ -80,16 +84,16 @@ def _metric(curve: Curve, profile: Profile, n: int) -> Iterator[str]:
             f"{100 * band.start / n:.0f}-{100 * band.stop / n:.0f}%",
             " to ".join(dict.fromkeys(map(number, (band.least, band.most)))),
             f"{band.size:,}",
-            _views(band.views / band.size),
-            _percent(band.never / band.size),
+            views(band.views / band.size),
+            percent(band.never / band.size),
         ]
         for band in profile.coarse(_ROWS)
     ]
     values = "places" if profile.only_order else "values"
-    yield from _table(["easy to hard", values, "samples", "views each", "never seen"], rows)
+    yield from table(["easy to hard", values, "samples", "views each", "never seen"], rows)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return ["  " + "   ".join(map(str.rjust, row, widths)) for row in [header, *rows]]
 
@@ -100,11 +104,11 @@ def number(value: Number) -> str:
     )
 
 
-def _views(views: float) -> str:
-    return f"{views:.1g}" if 0 < views < 0.005 else f"{views:,.{2 if views < 100 else 0}f}"
+def views(mean: float) -> str:
+    return f"{mean:.1g}" if 0 < mean < 0.005 else f"{mean:,.{2 if mean < 100 else 0}f}"
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     """Round a share, but not so that a few samples look like none or like all."""
     if 1e-12 < share < 0.0005:
         return "<0.1%"

@@ -28,6 +28,7 @@ from gpusampler.samplers import data_state
 from gpusampler.schedules import Discrete, abridged
 from gpusampler.streams.base import MAX_POSITION
 from gpusampler.streams.blend import reports, takeover
+from gpusampler.streams.blend.forecast import Forecast, forecast
 from gpusampler.streams.blend.stream import BlendOrder, BlendStream
 
 
@@ -182,6 +183,20 @@ class DataSampler(SteppedSampler):
                     figures.update(zip(metrics, timeline.at(step), strict=True))
                 found.update({f"{name}/{key}": value for key, value in figures.items()})
         return {key: float(value) for key, value in found.items()}
+
+    def _forecast(self, steps: int | None) -> Forecast:
+        """Return the run from its earliest step up to `steps`, or to the end of its last change's epoch."""
+        first, seed, (weights, _, step_items) = self._start.ledger.step, self.seed, self._future
+        with self._using(first_use=False) as stream:
+            if steps is None:
+                last = max(first, stream.schedule.events[-1], step_items[-1][0])
+                steps = (min(last // self._steps_per_epoch, self._last_epoch) + 1) * self._steps_per_epoch
+            if (steps := self._reachable("steps", steps, 0, beyond=1)) <= first:
+                raise ValueError(
+                    f"steps must be above {first}, where this sampler starts, since it counts from the start "
+                    f"of the whole run; found {steps}"
+                )
+            return forecast(stream, seed, first, steps, [step for step, _ in weights])
 
     @contextlib.contextmanager
     def _using(self, *, first_use: bool = True) -> Iterator[BlendStream]:

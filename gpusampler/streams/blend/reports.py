@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
+from torch import Tensor
 
+from gpusampler.backends.base import Array
 from gpusampler.streams.blend.laps import Laps
 from gpusampler.streams.blend.stream import BlendStream, Drawn
 from gpusampler.streams.sorting import gather
@@ -14,19 +16,30 @@ _BLOCKS_A_SEARCH = 8
 
 def step_totals(stream: BlendStream, seed: int, step: int) -> dict[str, float]:
     """Return the samples of a step and, if every source has lengths, their tokens."""
-    backend, sources = stream.backend, zip(stream.sources, stream.schedule.members, strict=True)
+    sources = zip(stream.sources, stream.schedule.members, strict=True)
     if not all(source.lengths or not members.everything.samples for source, members in sources):
         if not stream.rule:
             return {"samples": stream.schedule.sizes.at(step)[0] * stream.repeats}
         return {"samples": len(stream.steps(seed, step, 1)[0])}
-    indices = np.sort(backend.send_to_host(stream.steps(seed, step, 1)[0])())
+    lengths = lengths_of(stream, stream.steps(seed, step, 1)[0])
+    return {"samples": len(lengths), "tokens": int(lengths.sum())}
+
+
+def lengths_of(stream: BlendStream, drawn: Tensor) -> Array:
+    """Return the length of each of some drawn samples, whose sources must have lengths."""
+    backend = stream.backend
+    indices = backend.send_to_host(drawn)()
+    order = np.argsort(indices)
+    indices = indices[order]
     cuts, parts = np.searchsorted(indices, stream.bases), []
     for source in np.flatnonzero(np.diff(cuts)).tolist():
         lengths = stream.sources[source].lengths
         assert lengths
         ids = backend.upload(indices[cuts[source] : cuts[source + 1]] - stream.bases[source])
         parts.append(backend.send_to_host(gather(backend, lengths.values, ids)))
-    return {"samples": len(indices), "tokens": sum(int(part().sum()) for part in parts)}
+    found = np.empty_like(indices)
+    found[order] = np.concatenate([part() for part in parts])
+    return found
 
 
 def source_figures(stream: BlendStream, seed: int, source: int, step: int) -> dict[str, float]:
