@@ -20,6 +20,12 @@ def scaled(request):
     return lambda size: max(size // 1000, min(size, 8)) if request.config.getoption("--small") else size
 
 
+@pytest.fixture(scope="session")
+def rounds(request):
+    """Return how many rounds to run in place of a full number."""
+    return lambda count: 1 if request.config.getoption("--small") else count
+
+
 @pytest.fixture
 def measure(benchmark, monkeypatch, request):
     """Time one side of a row of the report. The sides `native` and `numpy` are ours."""

@@ -55,9 +55,8 @@ def _speed_up(results, name, *peers):
     )
 
 
-def _shuffle_rate(results):
-    n = results["test_shuffle[gpusampler]"]["extra_info"]["n"]
-    return n / _median(results, "shuffle[gpusampler]") / 1e9
+def _billions_a_second(name):
+    return lambda results: results[f"test_{name}"]["extra_info"]["n"] / _median(results, name) / 1e9
 
 
 TARGETS = [
@@ -68,7 +67,9 @@ TARGETS = [
         "x",
         5,
     ),
-    Target("The same", "50 billion indices a second", _shuffle_rate, " billion", 50),
+    Target(
+        "The same", "50 billion indices a second", _billions_a_second("shuffle[gpusampler]"), " billion", 50
+    ),
     Target(
         "10^8 weighted draws from 10^8 weights",
         "3x `cumsum` plus `searchsorted` in torch",
@@ -106,6 +107,29 @@ TARGETS = [
         lambda results: _median(results, "priority_step") * 1e6,
         " microseconds",
         50,
+        upper=True,
+    ),
+    Target(
+        "`DataSampler`, 10 sources with curricula, one large launch",
+        "10 billion indices a second",
+        _billions_a_second("blend"),
+        " billion",
+        10,
+    ),
+    Target(
+        "`Packed` over 10^9 lengths already on the device",
+        "first batch in under 1.5 s",
+        lambda results: _median(results, "packed_first_batch"),
+        " s",
+        1.5,
+        upper=True,
+    ),
+    Target(
+        "`continue_from` with new scores for 10^9 samples",
+        "under 1 s",
+        lambda results: _median(results, "continue_with_new_scores"),
+        " s",
+        1,
         upper=True,
     ),
 ]

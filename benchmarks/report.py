@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 BEGIN, END = "<!-- benchmarks.report: begin -->", "<!-- benchmarks.report: end -->"
 NOT_PEERS = ("native", "numpy", "floor")
-PACKAGES = ("torch", "numpy", "scipy", "spdl", "deepspeed", "torchrl")
+PACKAGES = ("torch", "numpy", "scipy", "spdl", "deepspeed", "torchrl", "transformers", "trl", "lhotse")
 
 Result = dict[str, Any]
 Rows = dict[str, dict[str, Result]]
@@ -115,6 +115,8 @@ def tables(results: list[Result], rows: Rows) -> Iterator[str]:
             if "overhead" in r
         ),
     )
+    figures = (figure for r in results for figure in r.get("figures", []))
+    yield table("Ratios and the quality of batches", "Figure | Value | Target", figures)
     memory = [[r["row"], *bytes_a_sample(r)] for r in results if "peak_a_sample" in r and "phase" not in r]
     memory += [
         [r["row"], "", f"{r['peak_bytes'] / 1e6:.2f} MB in all"]

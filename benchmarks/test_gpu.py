@@ -175,3 +175,33 @@ def test_priority_step(benchmark, device):
             step()
     measure(benchmark, graph.replay if device.type == "cuda" else step, iterations=500 if FULL_SIZE else 2)
     assert sampler.state_dict()["drawn"] >= 3 * BATCH
+
+
+def scored(n, device):
+    return gs.Source(n, metrics=gs.Metric(lognormal(n, device), gs.Linear(10.0, 100.0, 100), by="percentile"))
+
+
+@pytest.mark.benchmark(group="gpu: blend", timer=CLOCK)
+def test_blend(benchmark, device):
+    """One step is one launch. It comes when every lap has about 100 clusters."""
+    n = size(benchmark, 2**27)
+    batch = gs.Discrete([1, n], [100])
+    sampler = gs.DataSampler([scored(n // 8, device) for _ in range(10)], batch_size=batch, device=device)
+    assert len(measure(benchmark, lambda: sampler.batch_at(100))) == n
+
+
+@pytest.mark.benchmark(group="gpu: packed", timer=CLOCK)
+def test_packed_first_batch(benchmark, device):
+    n = size(benchmark, 10**9)
+    lengths = lognormal(n, device).mul_(245).clamp_(8, 4096).to(torch.int16)
+    source = gs.Source(n, lengths=lengths)
+    batch = measure(benchmark, lambda: next(gs.DataSampler(source, batch_size=gs.Packed(16_384)).tensors()))
+    assert 16_000 < int(lengths[batch].sum()) <= 16_384
+
+
+@pytest.mark.benchmark(group="gpu: new scores", timer=CLOCK)
+def test_continue_with_new_scores(benchmark, device):
+    n = size(benchmark, 10**9)
+    old, new = (gs.DataSampler(scored(n, device), batch_size=BATCH) for _ in range(2))
+    old.seek(old.steps_per_epoch // 2)
+    assert measure(benchmark, lambda: new.continue_from(old)).state_dict()["marks"] != [""]

@@ -16,6 +16,7 @@ from gpusampler import (
     backends,
 )
 from gpusampler.backends import signatures as sig
+from gpusampler.runtime.snapshot import HostSnapshot
 from gpusampler.streams.columns import Column, UserArray
 from gpusampler.streams.criteria import places_of
 
@@ -34,7 +35,7 @@ def launches(scaled):
             else count
         )
         if items > largest.get(type(kernel), [0])[0]:
-            largest[type(kernel)] = items, kernel, count, work
+            largest[type(kernel)] = items, HostSnapshot(kernel).restore(self), count, work
         launch(self, kernel, count, work=work)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -27,6 +27,9 @@ def results(scale):
         "curriculum_build": 0.5 * scale,
         "batch_in_a_busy_loop": 10e-6 * scale,
         "priority_step": 50e-6 * scale,
+        "blend": 0.1 * scale,
+        "packed_first_batch": 1.5 * scale,
+        "continue_with_new_scores": scale,
     }
     extra = {"n": 10**9, "stalls": int(scale)}
     return {
