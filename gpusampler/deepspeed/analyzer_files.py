@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,12 +11,7 @@ from numpy.typing import NDArray
 
 from gpusampler.analysis.job import Job
 from gpusampler.analysis.shards import Shard, describe
-from gpusampler.formats.atomic import atomic_write, sync_folder
-from gpusampler.formats.indexed import pair_paths, publish, staged_path, write_indexed
-
-Rows = tuple[NDArray[Any], NDArray[Any]]  # All rows' values, and each row's length.
-
-_DRAFT, _READY = ".new", ".ready"  # A metric's new files, while they are written and once all are whole.
+from gpusampler.formats.indexed import replace_pairs
 
 
 def check_whole(shard: Shard) -> None:
@@ -59,69 +52,19 @@ def group_by_value(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], ND
 
 def write_metric(job: Job, folder: Path, values: NDArray[Any], ids: NDArray[Any] | None = None) -> None:
     """Write the files of the metric that `folder` is named for. Ties are listed in the order of `ids`."""
-    _replace(folder, _pairs(job.kinds[folder.name], _narrowest(values.ravel()), ids))
+    replace_pairs(folder, _pairs(folder.name, job.kinds[folder.name], _narrowest(values.ravel()), ids))
 
 
-def _pairs(kind: str, values: NDArray[Any], ids: NDArray[Any] | None) -> Iterator[tuple[str, Rows]]:
+def _pairs(name: str, kind: str, values: NDArray[Any], ids: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name of each of a metric's pairs, the values of all its rows, and the length of each row."""
     samples = len(values)
     if kind == "total":
-        yield "metric_value", (values, np.array([samples]))
+        yield f"{name}_metric_value", values, [samples]
         return
-    yield "sample_to_metric", (values, np.ones(samples, np.int32))
+    yield f"{name}_sample_to_metric", values, np.ones(samples, np.int32)
     order, distinct, starts = group_by_value(values if ids is None else values[ids])
     ranked = _narrowest(order if ids is None else ids[order])
-    yield "index_to_metric", (distinct, np.ones(len(distinct), np.int32))
-    yield "index_to_sample", (ranked, np.diff(starts, append=samples))
+    yield f"{name}_index_to_metric", distinct, np.ones(len(distinct), np.int32)
+    yield f"{name}_index_to_sample", ranked, np.diff(starts, append=samples)
     merged = starts[:: max(1, len(distinct) // 100)]
-    yield "index_to_sample_percentile_merged", (ranked, np.diff(merged, append=samples))
-
-
-def newest(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    """Return where to read a pair so that it fits the metric's others, even after a reduce was killed."""
-    index = pair_paths(path)[1]
-    waiting = index.parent / _READY / index.name
-    return waiting if waiting.is_file() else path
-
-
-def _replace(folder: Path, pairs: Iterator[tuple[str, Rows]]) -> None:
-    """Replace a metric's pairs as one: the old ones count until the draft is renamed, then the new ones.
-
-    A folder takes one writer at a time.
-    """
-    _move_in(folder)
-    draft = folder / _DRAFT
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        for suffix, rows in pairs:
-            write_indexed(draft / f"{folder.name}_{suffix}", *rows)
-        os.replace(draft, folder / _READY)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-    sync_folder(folder)
-    _move_in(folder)
-
-
-def _move_in(folder: Path) -> None:
-    """Put the ready pairs, if any, in place. Each stays readable throughout, and a later call can go on."""
-    ready = folder / _READY
-    if not ready.is_dir():
-        return
-    for index in list(ready.glob("*.idx")):
-        rows, (bin_path, idx_path) = index.with_suffix(".bin"), pair_paths(folder / index.name)
-        staged_path(bin_path).unlink(missing_ok=True)
-        try:
-            os.link(rows, staged_path(bin_path))
-        except OSError:  # A file system without hard links.
-            with open(rows, "rb") as source, atomic_write(ready / "copy") as copy:
-                shutil.copyfileobj(source, copy)
-            os.replace(ready / "copy", staged_path(bin_path))
-        os.replace(index, staged_path(idx_path))
-    staged = [pair_paths(index.with_suffix("")) for index in folder.glob("*.idx.new")]
-    sync_folder(folder)
-    for _, idx_path in staged:  # DeepSpeed knows no staged pairs, and must never see old and new together.
-        idx_path.unlink(missing_ok=True)
-    for pair in staged:
-        publish(*pair)
-    shutil.rmtree(ready)
+    yield f"{name}_index_to_sample_percentile_merged", ranked, np.diff(merged, append=samples)

@@ -12,7 +12,6 @@ import numpy as np
 from gpusampler.arrays import as_vector
 from gpusampler.backends.base import Array
 from gpusampler.checks import Number
-from gpusampler.deepspeed.analyzer_files import newest
 from gpusampler.deepspeed.config import Config, MetricConfig
 from gpusampler.formats.indexed import IndexedFile
 from gpusampler.schedules import exact
@@ -109,7 +108,7 @@ def sample_count(config: Config) -> int | None:
 def _open(metric: MetricConfig, key: str) -> IndexedFile:
     path = metric.section.file(key)
     try:
-        return IndexedFile(newest(path))
+        return IndexedFile(path)
     except (OSError, ValueError) as error:
         kind = type(error) if isinstance(error, OSError) else ValueError
         raise kind(f"{metric.section.name(key)}: {error}") from None

@@ -5,14 +5,16 @@
     magic, u64 version, u8 dtype code, u64 N, u64 D,
     i32 sizes[N], i64 byte offsets[N], i64 documents[D], and in some of Megatron's, i8 modes[N]
 
-Two files cannot be replaced in one step, so the writer puts `.bin.new` and then `.idx.new` beside them
-before it renames both. While `.idx.new` exists the new pair is complete, and the reader takes it.
+Several files cannot be replaced in one step. So `replace_pairs` writes them to a folder `.new`, renames that
+to `.ready`, and then moves them out of it. The reader takes any file that is still in `.ready` from there.
 """
 
 from __future__ import annotations
 
 import os
+import shutil
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpusampler.formats.atomic import atomic_write, sync_folder
+
+READY = ".ready"
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -37,8 +41,8 @@ class IndexedFile:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.bin_path, self.idx_path = _current_pair(path)
-        self.sizes, dtypes = _read_index(self.idx_path)
+        self.bin_path, idx_path = _current_pair(path)
+        self.sizes, dtypes = _read_index(idx_path)
         count = int(self.sizes.sum(dtype=np.int64))
         dtype = _dtype_that_fills(self.bin_path, count, dtypes)
         self.values: NDArray[Any] = (
@@ -66,7 +70,7 @@ def indexed_exists(path: str | os.PathLike[str]) -> bool:
 def write_indexed(path: str | os.PathLike[str], values: ArrayLike, sizes: ArrayLike) -> None:
     """Write the integers `values`, in their own dtype, as rows of the lengths `sizes`.
 
-    A kill or a full disk leaves the old pair or the new one. A path takes one writer at a time.
+    A full disk leaves the old pair. A kill may leave no index, but never an index of other rows.
     """
     flat, lengths = np.asarray(values), np.asarray(sizes)
     for name, array in (("values", flat), ("sizes", lengths)):
@@ -85,49 +89,64 @@ def write_indexed(path: str | os.PathLike[str], values: ArrayLike, sizes: ArrayL
     offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
     documents = np.array([0, len(lengths)], "<i8")
 
-    bin_path, idx_path = pair_paths(path)
-    publish(bin_path, idx_path)
+    bin_path, idx_path = _pair_paths(path)
+    with atomic_write(idx_path) as index:
+        index.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(documents)))
+        index.writelines(part.data for part in (lengths, offsets.astype("<i8", copy=False), documents))
+        index.flush()
+        with atomic_write(bin_path) as rows:
+            rows.write(np.ascontiguousarray(flat, dtype).data)
+            rows.flush()
+            idx_path.unlink(missing_ok=True)
+
+
+def replace_pairs(folder: Path, pairs: Iterable[tuple[str, ArrayLike, ArrayLike]]) -> None:
+    """Write pairs, given as name, values and sizes, so that a kill leaves all old ones or all new ones.
+
+    A folder takes one writer at a time.
+    """
+    _move_ready_files(folder)
+    draft = folder / ".new"
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
     try:
-        with atomic_write(staged_path(bin_path)) as file:
-            file.write(np.ascontiguousarray(flat, dtype).data)
-        with atomic_write(staged_path(idx_path)) as file:
-            file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(documents)))
-            for part in (lengths, offsets.astype("<i8", copy=False), documents):
-                file.write(part.data)
-    except BaseException:
-        if not staged_path(idx_path).exists():
-            staged_path(bin_path).unlink(missing_ok=True)
-        raise
-    publish(bin_path, idx_path)
+        for name, values, sizes in pairs:
+            write_indexed(draft / name, values, sizes)
+        os.replace(draft, folder / READY)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    sync_folder(folder)
+    _move_ready_files(folder)
 
 
-def pair_paths(path: str | os.PathLike[str]) -> tuple[Path, Path]:
+def _move_ready_files(folder: Path) -> None:
+    """Move the files in `.ready`, if there is one, into place. A later call can finish a killed one."""
+    if not (ready := folder / READY).is_dir():
+        return
+    for file in [*folder.glob("*.bin.new"), *folder.glob("*.idx.new")]:  # Version 0.1 moved them via these.
+        os.replace(file, ready / file.stem)
+        file.unlink(missing_ok=True)  # Renaming a hard link onto the same file leaves both names.
+    indexes = list(ready.glob("*.idx"))
+    for index in indexes:  # DeepSpeed does not look in `.ready`, and must never see old and new together.
+        (folder / index.name).unlink(missing_ok=True)
+    for file in [*ready.glob("*.bin"), *indexes]:
+        os.replace(file, folder / file.name)
+    sync_folder(folder)
+    shutil.rmtree(ready)
+
+
+def _pair_paths(path: str | os.PathLike[str]) -> tuple[Path, Path]:
     name = os.fspath(path)
     stem = name[:-4] if name.endswith((".bin", ".idx")) else name
     return Path(stem + ".bin"), Path(stem + ".idx")
 
 
-def staged_path(path: Path) -> Path:
-    return path.with_name(path.name + ".new")
-
-
-def _current_pair(path: str | os.PathLike[str]) -> tuple[Path, Path]:
-    """The files to read: the staged ones, if a writer was stopped after it had completed them."""
-    bin_path, idx_path = pair_paths(path)
-    if not staged_path(idx_path).exists():
-        return bin_path, idx_path
-    return staged_path(bin_path) if staged_path(bin_path).exists() else bin_path, staged_path(idx_path)
-
-
-def publish(bin_path: Path, idx_path: Path) -> None:
-    """Move a complete staged pair into place, if there is one."""
-    if not staged_path(idx_path).exists():
-        return
-    idx_path.unlink(missing_ok=True)  # other readers must never see the old index with the new rows
-    if staged_path(bin_path).exists():
-        os.replace(staged_path(bin_path), bin_path)
-    os.replace(staged_path(idx_path), idx_path)
-    sync_folder(idx_path.parent)
+def _current_pair(path: str | os.PathLike[str]) -> list[Path]:
+    """Return the `.bin` and the `.idx` to read, which a killed `replace_pairs` may have left out of place."""
+    pair = list(_pair_paths(path))
+    if (ready := pair[0].parent / READY).is_dir():
+        return [next(filter(Path.exists, (ready / file.name, Path(f"{file}.new"))), file) for file in pair]
+    return pair
 
 
 def _size(path: Path) -> int:

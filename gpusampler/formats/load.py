@@ -16,7 +16,7 @@ from gpusampler.formats.arrays import check_shape, read_npy, read_npz, read_pt, 
 from gpusampler.formats.columns import Column, check_indexes, choose
 from gpusampler.formats.errors import BadFile, listing, reading
 from gpusampler.formats.folder import file_name, is_analysis_folder, metric_file, read_manifest
-from gpusampler.formats.indexed import IndexedFile, indexed_exists, read_sizes
+from gpusampler.formats.indexed import READY, IndexedFile, indexed_exists, read_sizes
 
 _PARQUET = (".parquet", ".pq")
 _ARROW = (".arrow", ".feather", ".ipc")
@@ -141,9 +141,10 @@ def _read_folder(folder: Path, column: str | None) -> Column:
 
             return read_shards(shards, column)
 
-    # A reduce that was killed in its last renames leaves only staged indexes, which are whole.
-    patterns = [f"{below}*{_PER_SAMPLE}.idx{staged}" for below in ("", "*/") for staged in ("", ".new")]
-    pairs = {path.with_name(path.name.removesuffix(".new")) for p in patterns for path in folder.glob(p)}
+    pairs = {path for below in ("", "*/") for path in folder.glob(f"{below}*{_PER_SAMPLE}.idx")}
+    for ready in (*folder.glob(READY), *folder.glob(f"*/{READY}")):  # A killed reduce leaves its index here.
+        if indexed_exists(index := ready.with_name(f"{ready.resolve().parent.name}{_PER_SAMPLE}.idx")):
+            pairs.add(index)
     # Beside the final files lie those of each worker, in folders that are not named after a metric.
     if final := sorted(path for path in pairs if path.stem == path.resolve().parent.name + _PER_SAMPLE):
         names = [path.stem.removesuffix(_PER_SAMPLE) for path in final]

@@ -137,9 +137,8 @@ def test_a_hooks_total_must_be_whole(tmp_path):
     assert rows(tmp_path / "m/m_metric_value") == [[1, 2]]
 
 
-@pytest.mark.parametrize("has_links", [True, False])
 @pytest.mark.slow
-def test_a_reduce_killed_at_any_point_leaves_the_old_index_or_the_new(tmp_path, monkeypatch, has_links):
+def test_a_reduce_killed_at_any_point_leaves_the_old_index_or_the_new(tmp_path, monkeypatch):
     old, new = VALUES, [value // 2 + 1 for value in VALUES[::-1]]
     live, moments = tmp_path / "live", []
     analyzer(live, dataset=old).run_map_reduce()
@@ -149,14 +148,12 @@ def test_a_reduce_killed_at_any_point_leaves_the_old_index_or_the_new(tmp_path, 
     def copying(real):
         def call(*args, **options):  # The folder as it is now is what a kill would leave.
             moments.append(shutil.copytree(live, tmp_path / str(len(moments))))
-            if real.__name__ == "link" and not has_links:
-                raise OSError(errno.EPERM, os.strerror(errno.EPERM))
             return real(*args, **options)
 
         return call
 
     with monkeypatch.context() as patch:
-        for name in ("replace", "unlink", "link", "rmdir"):
+        for name in ("replace", "unlink", "rmdir"):
             patch.setattr(os, name, copying(getattr(os, name)))
         job.run_reduce()
 

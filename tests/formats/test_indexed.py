@@ -3,22 +3,43 @@ import os
 import resource
 import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from gpusampler.formats import load_metric
-from gpusampler.formats.indexed import IndexedFile, write_indexed
+from gpusampler.formats.indexed import IndexedFile, replace_pairs, write_indexed
 
 from .helpers import index_bytes, refusal
 
 INTEGERS = [np.uint8, np.int8, np.int16, np.int32, np.int64, np.uint16, np.uint32, np.uint64]
+OLD, NEW = [[1], [2, 3]], [[4, 5], [6]]
 
 
 def rows_of(path):
     file = IndexedFile(path)
     return [row.tolist() for row in np.split(file.values, np.cumsum(file.sizes)[:-1])]
+
+
+def copies_at_each_change(monkeypatch, folder, work):
+    """Run `work`, and return what a kill before each of its renames and deletions would leave of `folder`."""
+    copies = []
+
+    def copying(real):
+        def call(*args, **options):
+            copies.append(shutil.copytree(folder, folder.with_name(str(len(copies)))))
+            return real(*args, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        patch.setattr(Path, "unlink", lambda path, missing_ok=False: path.exists() and os.unlink(path))
+        work()
+    return copies
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
@@ -168,21 +189,58 @@ def test_running_out_of_space_keeps_the_old_pair(tmp_path, limit):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.bin", "m.idx"]
 
 
-def test_a_kill_at_any_rename_leaves_the_old_rows_or_the_new(tmp_path, monkeypatch):
+def test_a_kill_at_any_rename_leaves_no_index_of_other_rows(tmp_path, monkeypatch):
     # The two .bin files have one length, so that a mixed pair would pass every check of sizes.
-    old, new, live, copies = [[1], [2, 3]], [[4, 5], [6]], tmp_path / "live", []
+    live = tmp_path / "live"
     live.mkdir()
     write_indexed(live / "m", [1, 2, 3], [1, 2])
+    copies = copies_at_each_change(monkeypatch, live, lambda: write_indexed(live / "m", [4, 5, 6], [2, 1]))
+    found = [rows_of(folder / "m") if (folder / "m.idx").exists() else None for folder in [*copies, live]]
+    assert found == [OLD, None, None, NEW]
 
-    def replace(source, target, replace=os.replace):
-        copies.append(shutil.copytree(live, tmp_path / str(len(copies))))
-        replace(source, target)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", replace)
-        write_indexed(live / "m", [4, 5, 6], [2, 1])
-    assert [rows_of(folder / "m") for folder in [*copies, live]] == [old, old, new, new, new]
-    for folder in copies:
-        write_indexed(folder / "m", [7], [1])
-        assert rows_of(folder / "m") == [[7]]
-        assert not list(folder.glob("*.new"))
+def replace_both(folder, rows):
+    pair = list(itertools.chain(*rows)), [len(row) for row in rows]
+    replace_pairs(folder, [(name, *pair) for name in ("m_sample_to_metric", "other")])
+
+
+def read_both(folder):
+    """Return the rows that both pairs must have, and check what a reader that knows no `.ready` would see."""
+    rows = rows_of(folder / "m_sample_to_metric")
+    assert rows_of(folder / "other") == rows
+    plain = shutil.copytree(folder, folder.with_name("plain"), ignore=shutil.ignore_patterns(".*", "*.new"))
+    visible = [rows_of(index) for index in plain.glob("*.idx")]
+    assert visible in ([OLD] * len(visible), [NEW] * len(visible), [[[7]]] * len(visible))
+    shutil.rmtree(plain)
+    return rows
+
+
+def test_a_kill_while_pairs_are_replaced_leaves_all_old_or_all_new(tmp_path, monkeypatch):
+    replace_both(live := tmp_path / "live", OLD)
+    copies = copies_at_each_change(monkeypatch, live, lambda: replace_both(live, NEW))
+    assert [rows for rows, _ in itertools.groupby(map(read_both, copies))] == [OLD, NEW]
+
+
+@pytest.mark.parametrize("steps", range(11))
+def test_what_a_killed_version_0_1_left_is_read_and_replaced(tmp_path, monkeypatch, steps):
+    folder = tmp_path / "m"
+    replace_both(folder, OLD)
+    replace_both(ready := folder / ".ready", NEW)
+    stems = [(ready / name, folder / name) for name in ("m_sample_to_metric", "other")]
+    moves = []  # That version's, from `.ready` to names that end in `.new`, and from those into place.
+    for source, stem in stems:
+        moves += [
+            (os.link, f"{source}.bin", f"{stem}.bin.new"),
+            (os.replace, f"{source}.idx", f"{stem}.idx.new"),
+        ]
+    moves += [(os.unlink, f"{stem}.idx") for _, stem in stems]
+    moves += [
+        (os.replace, f"{stem}.{end}.new", f"{stem}.{end}") for _, stem in stems for end in ("bin", "idx")
+    ]
+    for function, *paths in moves[:steps]:
+        function(*paths)
+
+    assert load_metric(folder / "m_sample_to_metric", "lengths").tolist() == [2, 1]
+    copies = copies_at_each_change(monkeypatch, folder, lambda: replace_both(folder, [[7]]))
+    assert [rows for rows, _ in itertools.groupby(map(read_both, copies))] == [NEW, [[7]]]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".bin", ".bin", ".idx", ".idx"]
