@@ -198,6 +198,15 @@ def test_a_forged_state_is_refused_or_gives_only_kept_samples(backend, name):
     assert check_forgeries(name, backend.name, 25 if backend.name == "numpy" else 80) > 0
 
 
+def test_a_forged_pool_cannot_give_a_skipped_lap_a_negative_size():
+    old = DataSampler(50, batch_size=5)
+    old.seek(2)
+    state = saved(old)
+    state["setting"] = state["setting"].replace("[50,50,", "[50,49,")
+    with pytest.raises(ValueError, match="state is damaged: the lap of source '0' lies outside its pool"):
+        old.continue_from({**state, "checksum": data_state.checksum(state)}, skip=1)
+
+
 def test_a_takeover_carries_on_the_seed_and_the_step_and_cannot_go_back():
     new = blend(4, steps_per_epoch=5)
     assert new.continue_from(blend(seed=7), 12) is new

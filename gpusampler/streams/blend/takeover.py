@@ -150,10 +150,12 @@ def _fitting(
 
 
 def _inside(remainder: Remainder, pool: Pool) -> bool:
-    whole = remainder.whole
+    whole, end = remainder.whole, max(pool.items, pool.lap_first + pool.lap_items)
+    if not 0 <= remainder.done <= whole.size <= end:
+        return False
     if isinstance(whole, Merge):
         return _inside(whole.left, pool) and _inside(whole.right, pool)
-    return whole.first + whole.size <= max(pool.items, pool.lap_first + pool.lap_items)
+    return whole.first + whole.size <= end
 
 
 def _rearranged(stream: BlendStream, source: int, carried: Carried) -> Arranged:
