@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import warnings
+import zlib
 
 import numpy as np
 import pytest
@@ -134,6 +135,27 @@ def test_packed_fills_within_half_a_point_of_best_fit_decreasing(shape, n, budge
     lengths = SHAPES[shape](np.random.default_rng(0), n, budget).astype(int).clip(1, budget)
     ours, best = len(rows(lengths, Packed(budget))), best_fit_decreasing(lengths.tolist(), budget)
     assert lengths.sum() / budget * (1 / best - 1 / ours) <= 0.005
+
+
+@pytest.mark.parametrize(
+    ("n", "least", "spread", "rule", "pinned"),
+    [
+        (20_000, 8, 400, Packed(16_384), 0xA6A3953C),
+        (20_000, 8, 400, Packed(1600), 0xE8881B34),
+        (20_000, 8, 400, Packed(1024), 0xD946C78C),
+        (20_000, 100, 100, Packed(1200), 0x72D7A733),
+        (20_000, 8, 400, Packed(2048, max_samples=9), 0x36F9D13D),
+        (17_000, 1, 2**19, Packed(2**22), 0xBF3CBD68),
+        (20_000, 1000, 1000, Packed(4096), 0xFA303C2F),
+        (2000, 30, 3000, Packed(2**16), 0xF8AA5935),
+        (300, 30, 3000, Packed(2**14), 0x3875074C),
+        (17_000, 1, 60_013, Packed(2**18), 0x5F1BC6FE),
+    ],
+)
+def test_the_plans_of_packed_never_change(n, least, spread, rule, pinned):
+    """The model takes these plans from the rule, so only this pins each of the ways to make one."""
+    lap = list(rows(least + np.arange(n) ** 2 * 7919 % 1_000_003 % spread, rule))
+    assert zlib.crc32(repr(lap).encode()) == pinned
 
 
 def test_lengths_too_many_to_plan_apart_still_keep_the_budget(monkeypatch):
