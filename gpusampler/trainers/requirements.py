@@ -10,7 +10,7 @@ from gpusampler.runtime.control import Control
 from gpusampler.runtime.sampler import BaseSampler
 from gpusampler.runtime.stepped import SteppedSampler
 
-OLDEST = {"accelerate": "0.34", "transformers": "4.46", "lightning": "2.5", "pytorch_lightning": "2.5"}
+OLDEST = {"accelerate": "0.34", "transformers": "4.52", "lightning": "2.5", "pytorch_lightning": "2.5"}
 
 
 def check_version(module: ModuleType) -> None:

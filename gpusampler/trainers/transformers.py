@@ -164,7 +164,9 @@ class _TrainerEpoch:
         return self._count
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(itertools.chain.from_iterable(itertools.repeat(self.loader)), self._count)
+        batches = itertools.chain.from_iterable(itertools.repeat(self.loader))
+        yield from itertools.islice(batches, self._count)
+        self.loader._progress.note_trained()  # before `batches` is dropped, which ends the loader's pass
 
     def set_epoch(self, epoch: int) -> None:
         pass

@@ -55,7 +55,7 @@ def test_a_run_resumes_from_any_batch(kind, workers, tmp_path):
     def train(run, state):
         run.follow("A plain loop", json.loads(json.dumps(state)), options=WORKERS if workers else {})
 
-    check_resumes(train, kind, tmp_path, **RANKS)
+    check_resumes(train, kind, tmp_path, 2 if workers and kind != "feedback" else 1, **RANKS)
 
 
 def test_a_run_goes_on_through_continue_from(tmp_path):

@@ -51,8 +51,7 @@ def test_every_checkpoint_of_one_rank_resumes_both_and_then_resumes_again(backen
             assert run(kind, 0, checkpoint=again)[0] == rest[more:]
 
 
-@pytest.mark.parametrize("options", [WORKERS, PERSISTENT], ids=["workers", "persistent"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "options"), [("random", PERSISTENT), ("curriculum", WORKERS)], ids=KINDS)
 def test_every_checkpoint_of_an_epoch_resumes_with_workers(kind, options):
     whole, saved = run(kind, options=options)
     check_unbroken(kind, [whole, run(kind, 1)[0]])

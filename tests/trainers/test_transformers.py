@@ -272,8 +272,8 @@ def test_what_would_go_wrong_is_refused(folder):
     with refused(TypeError, "trainer must be a transformers.Trainer; found Model"):
         prepare_trainer(Model(run), run.make_sampler)
     with (
-        mock.patch("transformers.__version__", "4.45.2"),
-        refused(ImportError, "transformers must be 4.46 or"),
+        mock.patch("transformers.__version__", "4.51.3"),
+        refused(ImportError, "transformers must be 4.52 or"),
     ):
         train(run, None)
     assert run.seen == []
@@ -304,7 +304,7 @@ def new_sft_trainer(run, **changes):
     return with_hooks(Noting(model, args, train_dataset=dataset, processing_class=tokenizer), run)
 
 
-@on_two_ranks(*[(kind, 2 * (i % 2)) for i, kind in enumerate(KINDS)])
+@on_two_ranks(*[(kind, 2 * (kind == "feedback")) for kind in KINDS])
 def test_sft_resumes(folder, kind, workers):
     def train_sft(run, checkpoint):
         train(run, checkpoint, new_sft_trainer(run, **WORKERS if workers else {}))
