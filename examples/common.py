@@ -13,17 +13,51 @@ import torch.distributed as dist
 
 def sentences(count=None):
     """Return the first `count` sentences of the standard library's docstrings, or all of them."""
+    return _collect(_sentences, count)
+
+
+def docstrings(count=None):
+    """Return its whole docstrings."""
+    return _collect(_docstrings, count)
+
+
+def functions(count=None):
+    """Return its short functions that are not in a class."""
+    return _collect(re.compile(r"^def .*\n(?: .*\n){1,8}(?=\n\S|\n\n)", re.MULTILINE).findall, count)
+
+
+def comments(count=None):
+    """Return its lines of comment."""
+    return _collect(re.compile(r"^ *# (\w.{20,})", re.MULTILINE).findall, count)
+
+
+def messages(count=None):
+    """Return its error messages."""
+    return _collect(re.compile(r"""raise \w+\(["']([^"'\n]{10,})""").findall, count)
+
+
+def _collect(pieces, count):
+    """Return the distinct `pieces` of the standard library's modules."""
     found = {}
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-                for piece in re.split(r"\n\n|(?<=\.)\s+", ast.get_docstring(node) or ""):
-                    sentence = " ".join(piece.split())
-                    if re.fullmatch(r"[A-Z][\w ,;:'()-]{15,200}\.", sentence):  # prose, not code or a table
-                        found[sentence] = None
+        found.update(dict.fromkeys(pieces(path.read_text(encoding="utf-8"))))
         if count and len(found) >= count:
             break
     return list(found)[:count]
+
+
+def _docstrings(module):
+    for node in ast.walk(ast.parse(module)):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            yield ast.get_docstring(node)
+
+
+def _sentences(module):
+    for docstring in _docstrings(module):
+        for piece in re.split(r"\n\n|(?<=\.)\s+", docstring):
+            sentence = " ".join(piece.split())
+            if re.fullmatch(r"[A-Z][\w ,;:'()-]{15,200}\.", sentence):  # prose, not code or a table
+                yield sentence
 
 
 @contextlib.contextmanager

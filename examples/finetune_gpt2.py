@@ -1,9 +1,10 @@
-"""Score text by its loss under GPT-2, preview a curriculum, and fine-tune from easy to hard.
+"""Score text by its loss under GPT-2, and fine-tune from easy to hard, on batches with a token budget.
 
     torchrun --nproc-per-node 2 examples/finetune_gpt2.py
 
-Kill it at any time, and run it again on any number of ranks that divides the global batch: the scores
-are reused, and training goes on with the same batches. It needs transformers, and downloads the model.
+Kill it at any time, and run it again on any number of ranks that divides the batches of a step: the scores
+are reused, and training goes on with the same batches. It needs transformers and accelerate, and downloads
+the model.
 """
 
 import argparse
@@ -11,13 +12,16 @@ import importlib.util
 from pathlib import Path
 
 import common
-import torch
 from torch.nn.functional import cross_entropy
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorWithPadding,
+    Trainer,
+    TrainingArguments,
+)
 
-from gpusampler import CurriculumSampler, Linear, Metric, analyze, preview
+from gpusampler import DataSampler, Linear, Metric, Padded, Source, analyze, prepare_trainer, preview
 
 HELD_OUT = 20
 
@@ -30,19 +34,30 @@ def losses(model, batch):
     return (each.view(len(tokens), -1) * mask[:, 1:]).sum(1) / mask[:, 1:].sum(1)
 
 
+def last_checkpoint(folder):
+    """Return the latest checkpoint that a kill has not cut short. `Trainer` writes this file last."""
+    whole = [path.parent for path in folder.glob("checkpoint-*/trainer_state.json")]
+    return max(map(str, whole), key=lambda name: int(name.rpartition("-")[2]), default=None)
+
+
 def train(args, rank, world_size, device):
     say = print if rank == 0 else lambda *_, **__: None
-    if args.global_batch % world_size:
-        raise SystemExit(f"the number of ranks must divide {args.global_batch}; found {world_size}")
+    if args.batches % world_size:
+        raise SystemExit(f"the number of ranks must divide {args.batches}; found {world_size}")
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
     tokenizer.pad_token = tokenizer.eos_token
-    # Left without dropout, so that the number of ranks changes nothing but rounding.
-    model = AutoModelForCausalLM.from_pretrained(args.model).to(device).eval()
-    texts = common.sentences(args.sentences)
+    # Without dropout, the number of ranks changes nothing but rounding.
+    model = AutoModelForCausalLM.from_pretrained(args.model, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    model.to(device)
+    texts = [tokenizer(tokenizer.bos_token + text) for text in common.sentences(args.sentences)]
     held_out, texts = texts[::HELD_OUT], [text for i, text in enumerate(texts) if i % HELD_OUT]
+    pad = DataCollatorWithPadding(tokenizer)
 
-    def collate(batch):
-        return tokenizer([tokenizer.bos_token + text for text in batch], padding=True, return_tensors="pt")
+    def collate(samples):
+        batch = pad(samples)
+        # The token that begins a text also pads it. Neither is predicted, so neither may count in the mean.
+        tokens = batch["input_ids"]
+        return {**batch, "labels": tokens.masked_fill(tokens == tokenizer.eos_token_id, -100)}
 
     def score(dataset, **options):
         metrics = {"loss": lambda batch: losses(model, batch)}
@@ -52,45 +67,45 @@ def train(args, rank, world_size, device):
     scores = score(texts, out=args.out / "scores")
     say(f"Held-out loss of the pretrained model: {score(held_out, progress=False).mean():.3f}")
 
-    metrics = {"loss": Metric(scores, Linear(20, 100, max(1, args.steps * 3 // 4)), by="percentile")}
-    options = {"batch_size": args.global_batch // world_size, "unseen_first": True}
-    if rank == 0:
-        plan = preview(metrics, steps=args.steps, **options)
-        print(f"\n{plan}\n")
-        if importlib.util.find_spec("matplotlib"):
-            plan.plot(args.out / "preview.png")
+    def make_sampler(dataset, batch_size, grad_accum_steps):
+        schedule = Linear(25, 100, max(1, args.steps * 3 // 4), increment=25)
+        lengths = [len(text["input_ids"]) for text in dataset]
+        source = Source(dataset, lengths=lengths, metrics=Metric(scores, schedule, by="percentile"))
+        sampler = DataSampler(source, batch_size=Padded(args.max_tokens), grad_accum_steps=grad_accum_steps)
+        if rank == 0:
+            plan = preview(sampler, args.steps)
+            print(f"\n{plan}\n", flush=True)
+            if importlib.util.find_spec("matplotlib"):
+                plan.plot(args.out / "preview.png")
+        return sampler
 
-    sampler = CurriculumSampler(metrics, **options)
-    loader = DataLoader(texts, batch_sampler=sampler, collate_fn=collate)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
-    parts = {"sampler": sampler, "model": model, "optimizer": optimizer}
-    if step := common.resume(args.out / "checkpoint.pt", **parts):
-        say(f"Resuming after step {step} on {world_size} rank(s); remove {args.out} to start again")
-    sampler.check_ranks_agree()
-    parallel = DistributedDataParallel(model) if world_size > 1 else model
-
-    while step < args.steps:
-        for batch in loader:
-            loss = losses(parallel, batch.to(device)).mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            pool = sampler.pool_size(step)
-            step += 1
-            say(f"step {step:4}: pool {pool:5,}, loss {common.mean_over_ranks(loss):.4f}", flush=True)
-            if rank == 0 and (step % args.save_every == 0 or step == args.steps):
-                common.save(args.out / "checkpoint.pt", step, **parts)
-            if step == args.steps:
-                break
+    settings = TrainingArguments(
+        str(args.out),
+        max_steps=args.steps,
+        gradient_accumulation_steps=args.batches // world_size,
+        save_steps=args.save_every,
+        save_total_limit=1,
+        logging_steps=1,
+        disable_tqdm=True,
+        use_cpu=device.type == "cpu",
+        ddp_find_unused_parameters=False,
+    )
+    trainer = prepare_trainer(Trainer(model, settings, collate, train_dataset=texts), make_sampler)
+    if checkpoint := last_checkpoint(args.out):
+        say(f"Resuming from {checkpoint} on {world_size} rank(s); remove {args.out} to start again")
+    trainer.train(resume_from_checkpoint=checkpoint)
     say(f"Held-out loss after fine-tuning: {score(held_out, progress=False).mean():.3f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="or a folder; default: %(default)s")
-    parser.add_argument("--sentences", type=int, default=1000, help="default: %(default)s")
+    parser.add_argument("--sentences", type=int, default=2000, help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=40, help="default: %(default)s")
-    parser.add_argument("--global-batch", type=int, default=24, help="default: %(default)s")
+    parser.add_argument("--max-tokens", type=int, default=128, help="in a batch; default: %(default)s")
+    parser.add_argument(
+        "--batches", type=int, default=6, help="in a step, over all ranks; default: %(default)s"
+    )
     parser.add_argument("--save-every", type=int, default=10, help="steps; default: %(default)s")
     parser.add_argument("--out", type=Path, default="checkpoints/finetune_gpt2", help="default: %(default)s")
     arguments = parser.parse_args()

@@ -1,10 +1,11 @@
-"""Runs an example as it is, and writes down each batch that its `CurriculumSampler` hands out.
+"""Runs an example as it is, and writes down each batch that its `CurriculumSampler` or `Loader` hands out.
 
     python recording.py FOLDER LIMIT SCRIPT [ARGUMENT ...]
 
 With a LIMIT above 0, rank 0 is killed when it asks for more batches than that.
 """
 
+import functools
 import json
 import os
 import runpy
@@ -12,24 +13,27 @@ import signal
 import sys
 from pathlib import Path
 
-from gpusampler import CurriculumSampler
+from gpusampler import CurriculumSampler, Loader
 
 
 def record(script, folder, limit, stop, setattr=setattr):
     """Run `script`. Rank 0 calls `stop` in place of taking batch number `limit + 1`."""
-    rank, iterate, batches = int(os.environ.get("RANK", 0)), CurriculumSampler.__iter__, []
+    rank, batches = int(os.environ.get("RANK", 0)), []
     folder.mkdir(exist_ok=True)
 
-    def recording(sampler):
+    def recording(sampler, iterate):
         for batch in iterate(sampler):
             if rank == 0 and 0 < limit == len(batches):
                 stop()
             batches.append(batch)
             with open(folder / f"{rank}.jsonl", "a") as file:
-                print(json.dumps(batch), file=file)
+                print(
+                    json.dumps(batch if isinstance(batch, list) else batch["input_ids"].tolist()), file=file
+                )
             yield batch
 
-    setattr(CurriculumSampler, "__iter__", recording)
+    for kind in (CurriculumSampler, Loader):
+        setattr(kind, "__iter__", functools.partialmethod(recording, kind.__iter__))
     runpy.run_path(str(script), run_name="__main__")
 
 

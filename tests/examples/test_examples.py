@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 import runpy
 import shlex
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpusampler import CurriculumSampler, Linear, Metric, load_metric
+from gpusampler import DataSampler, Linear, Metric, Padded, Source, load_metric
 from gpusampler.cli import main
 from tests.examples import recording
 from tests.examples.recording import global_batches
@@ -114,25 +115,91 @@ def test_the_picture_in_the_docs_can_be_made_again(run, capsys):
     assert Path("docs/preview.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_gpt2_is_scored_previewed_killed_and_resumed_on_fewer_ranks(run):
-    pytest.importorskip("transformers")
-    arguments = "--sentences 17 --steps 5 --global-batch 4 --save-every 3 --out job"
+def joined(batches, count):
+    """Return the steps of one rank that takes `count` batches in each."""
+    return [[*itertools.chain(*batches[first : first + count])] for first in range(0, len(batches), count)]
+
+
+@pytest.mark.slow
+def test_a_blend_is_killed_and_changed_on_fewer_ranks(run):
+    before, first = killed_on_two_ranks("blend.py", "--kill-after 25 --out job", 0)
+    path = Path("job/checkpoint.json")
+    saved = json.loads(path.read_text())
+    after, second = run("blend.py", "--anneal --out job")
+    before, after = [*itertools.chain(*before[: 20 * 3])], [*itertools.chain(*after)]
+    assert len({(name, text) for name, text in before + after}) == len(before + after)
+    assert f"{len(before + after):,} samples in 40 steps, of which 0 came twice" in second
+    assert numbers(r"step (\d+):", first + second) == [10, 20, 30, 40]
+    for samples, shares in [(before, [0.6, 0.2, 0.2, 0]), (after, [0.3, 0.4, 0.1, 0.2])]:
+        names = ("prose", "code", "comments", "messages")
+        sizes = torch.tensor([sum(len(text) for name, text in samples if name == each) for each in names])
+        assert (sizes / sizes.sum()).tolist() == pytest.approx(shares, abs=0.02)
+    with_digits = [
+        [text for name, text in each if name == "comments" and re.search(r"\d", text)]
+        for each in (before, after)
+    ]
+    assert with_digits[0]
+    assert not with_digits[1]
+
+    # The example's own check can fail.
+    path.write_text(json.dumps({**saved, "seen": saved["seen"] + after[:1]}))
+    with pytest.raises(AssertionError):
+        run("blend.py", "--anneal --out job")
+
+
+@pytest.fixture
+def small_gpt2(tmp_path):
+    """Return a folder with GPT-2's tokenizer and a model whose checkpoints take no time to write."""
+    transformers = pytest.importorskip("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    config = transformers.GPT2Config(n_embd=16, n_head=2, n_layer=1, initializer_range=0.5)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:batches fill only")
+def test_gpt2_is_scored_previewed_killed_and_resumed_on_fewer_ranks(run, small_gpt2):
+    arguments = (
+        f"--model {small_gpt2} --sentences 60 --steps 5 --batches 2 --max-tokens 64 --save-every 3 --out job"
+    )
     before, first = killed_on_two_ranks("finetune_gpt2.py", arguments, 4)
     after, second = run("finetune_gpt2.py", arguments)
-    Path("job/checkpoint.pt").unlink()  # a gigabyte
 
-    scores = load_metric("job/scores")
-    assert 2 < scores.min() < scores.max() < 10  # a pretrained model's losses; a guess costs 10.8
-    metric = Metric(scores, Linear(20, 100, 3), by="percentile")
-    sampler = CurriculumSampler(metric, batch_size=4, unseen_first=True)
-    whole = [*sampler, *sampler][:5]
-    assert (before, after) == (whole[:4], whole[3:])
-    # The first loss is the mean score of the first batch, and the step that was lost repeats its loss.
-    losses = [numbers(r"step +\d+: .* loss ([\d.]+)", printed) for printed in (first, second)]
-    assert losses[0][0] == pytest.approx(scores[whole[0]].mean().item(), abs=1e-3)
-    assert losses[1][0] == pytest.approx(losses[0][3], abs=1e-3)
-    assert first.count("Never seen: ") == 1
-    assert "Resuming after step 3 on 1 rank" in second
+    from transformers import AutoTokenizer
+
+    tokenizer, sentences = AutoTokenizer.from_pretrained(small_gpt2), sys.modules["common"].sentences(60)
+    texts = [tokenizer.encode(tokenizer.bos_token + text) for i, text in enumerate(sentences) if i % 20]
+    scores, lengths = load_metric("job/scores"), torch.tensor([len(text) for text in texts])
+    metric = Metric(scores, Linear(25, 100, 3, increment=25), by="percentile")
+    sampler = DataSampler(
+        Source(57, lengths=lengths, metrics=metric), batch_size=Padded(64), grad_accum_steps=2
+    )
+    whole = [[texts[index][1:] for index in sampler.batch_at(step)] for step in range(5)]
+    unpadded = [
+        [[token for token in row if token != tokenizer.eos_token_id] for row in step]
+        for step in before + joined(after, 2)
+    ]
+    assert unpadded == whole[:4] + whole[3:]
+    # The first loss is the mean score of the first step's tokens, and the lost step repeats its loss.
+    losses = [numbers(r"'loss': '?([\d.]+)", printed) for printed in (first, second)]
+    ids = sampler.batch_at(0).cpu()
+    expected = (scores[ids] * (lengths[ids] - 1)).sum() / (lengths[ids] - 1).sum()
+    assert losses[0][0] == pytest.approx(expected.item(), abs=0.01)
+    assert losses[1][0] == pytest.approx(losses[0][3], abs=0.01)
+    assert first.count("Real tokens fill ") == 1
+    assert "checkpoint-3 on 1 rank" in second
+
+
+@pytest.mark.slow
+def test_the_cost_of_padding_is_measured_three_ways(run, small_gpt2):
+    _, printed = run("padding.py", f"--model {small_gpt2} --samples 1000 --max-tokens 128 --steps 1")
+    plain, padded, packed = numbers(r"padding +([\d.]+)%", printed)
+    assert plain > 30 > 5 > padded > packed == 0
+    assert len(numbers(r"([\d.]+) real tokens a second", printed)) == 3
 
 
 def test_the_digits_are_sampled_three_ways_and_learnt(run):
