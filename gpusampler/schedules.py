@@ -27,20 +27,29 @@ def exact(value: Number) -> Fraction:
     return Fraction(value if isinstance(value, int) else repr(value))
 
 
-def by_name(name: str, value: Any) -> dict[Any, Any] | None:
+def by_name(name: str, value: Any, keys: Iterable[Any] = ()) -> dict[Any, Any] | None:
     """Return the entries of a dict or a pandas Series, and None for what has no names.
 
-    A Series with the default index has none: it is a list that happens to be held in pandas.
+    A Series indexed 0, 1, 2... is a list that happens to be held in pandas, unless those numbers are the
+    `keys` that it is to be matched to.
     """
     if isinstance(value, Mapping):
         return dict(value)
-    if not _is_pandas(value) or value.ndim != 1 or list(value.index) == list(range(len(value))):
+    if not is_series(value):
         return None
+    numbers = range(len(value))
+    if isinstance(value, _NumberedRow) or list(value.index) == list(numbers):
+        return dict(enumerate(value)) if set(keys) in (set(numbers), set(map(str, numbers))) else None
     if not value.index.is_unique:
         raise ValueError(
             f"{name} must have each name once; found {value.index[value.index.duplicated()][0]!r} again"
         )
     return dict(value.items())
+
+
+def is_series(value: Any) -> bool:
+    """Return whether it is a pandas Series, or a schedule's row that was given as one."""
+    return isinstance(value, _SeriesRow | _NumberedRow) or (_is_pandas(value) and value.ndim == 1)
 
 
 def _is_pandas(value: Any) -> bool:
@@ -49,6 +58,10 @@ def _is_pandas(value: Any) -> bool:
 
 class _SeriesRow(UserDict[Any, Number]):
     """A row that was given as a Series. Unlike a dict, it may serve sources that have no names."""
+
+
+class _NumberedRow(tuple[Number, ...]):
+    """A row that was given as a Series indexed 0, 1, 2..."""
 
 
 class Schedule(ReadOnce, ABC):
@@ -232,10 +245,11 @@ def _items(name: str, values: Any) -> Iterator[tuple[int, Any]]:
 def _entry(name: str, value: Any) -> Number | tuple[Number, ...] | Mapping[Any, Number]:
     if (named := by_name(name, value)) is not None:
         row = {key: checks.number(f"{name}[{key!r}]", each) for key, each in named.items()}
-        return _SeriesRow(row) if _is_pandas(value) or isinstance(value, _SeriesRow) else row
+        return _SeriesRow(row) if is_series(value) else row
+    kind = _NumberedRow if is_series(value) else tuple
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
-        return tuple(checks.number(f"{name}[{i}]", each) for i, each in enumerate(value))
+        return kind(checks.number(f"{name}[{i}]", each) for i, each in enumerate(value))
     return checks.number(name, value, finite=False)
 
 

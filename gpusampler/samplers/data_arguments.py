@@ -97,7 +97,7 @@ def weight_changes(weights: Any, sources: SourceList) -> list[Change]:
 
 
 def _row(names: list[str], sizes: list[int], step: int, results: list[Any]) -> Row:
-    named = by_name("weights", results[0])
+    named = by_name("weights", results[0], names)
     return weights_row(
         step, results[0] if named is None else {str(k): v for k, v in named.items()}, names, sizes
     )

@@ -20,7 +20,7 @@ from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.scheduled import ScheduledSampler, ScheduledStream
 from gpusampler.runtime.timeline import Row, Timeline
 from gpusampler.samplers.weights import weights_row
-from gpusampler.schedules import Discrete, Root, abridged, by_name
+from gpusampler.schedules import Discrete, Root, abridged, by_name, is_series
 from gpusampler.streams import mixture
 from gpusampler.streams.base import MAX_SAMPLES
 from gpusampler.streams.columns import UserArray
@@ -71,12 +71,12 @@ class MixtureSampler(ScheduledSampler[StagedStream]):
         device: Device = None,
     ) -> None:
         labelled = sizes if isinstance(sizes, _Classes) else None
-        names: list[Any] | None
+        names: Sequence[Any] | None
         if labelled:
             names, sizes = labelled.names, labelled.sizes
         else:
             named = by_name("sizes", sizes)
-            names = None if named is None else list(named)
+            names = list(named) if named else range(len(sizes)) if is_series(sizes) else None
             sizes, self._datasets = _sizes(sizes if named is None else list(named.values()))
         n = checks.integer("the sum of sizes", sum(sizes), 1, MAX_SAMPLES)
         super().__init__(

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpusampler.arrays import as_vector
 from gpusampler.checks import Number
-from gpusampler.schedules import by_name
+from gpusampler.schedules import by_name, is_series
 
 
 def weights_row(
@@ -35,19 +35,21 @@ def weights_row(
 
 def _in_order(label: str, given: Any, names: Sequence[Any] | None, count: int) -> Any:
     """Return weights that have names as a list in the sources' order, and others as they are."""
-    named = by_name(label, given)
+    named = by_name(label, given, names or ())
     if named is None:
         return given
     keys = range(count) if names is None else names
-    if not (strangers := named.keys() ^ set(keys)):
-        return [named[key] for key in keys]
-    if names is None and not isinstance(given, dict):  # a Series, which has an index whether meant or not
+    strangers = named.keys() ^ set(keys)
+    # A Series has an index whether meant or not: a sorted table's columns keep their old row numbers.
+    if is_series(given) and (names is None or (strangers and isinstance(names, range))):
         warnings.warn(
             f"{label} are named {list(named)[:5]}, but the sources have no names, so they are matched by "
-            "position; give the sources as a dict",
+            "position; give the sources as a dict, or the weights as a list",
             stacklevel=2,
         )
         return list(named.values())
-    raise ValueError(
-        f"{label} must have exactly the sources as keys; they differ in {sorted(strangers, key=str)[:5]}"
-    )
+    if strangers:
+        raise ValueError(
+            f"{label} must have exactly the sources as keys; they differ in {sorted(strangers, key=str)[:5]}"
+        )
+    return [named[key] for key in keys]

@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from gpusampler import Discrete, MixtureSampler
+from gpusampler import DataSampler, Discrete, MixtureSampler
 
 FORMS = {
     "directly": lambda row: row,
@@ -29,7 +29,28 @@ def test_counts_follow_their_classes(form):
     expected = list(MixtureSampler.from_labels(labels, form([10, 90]), batch_size=10))
     assert list(MixtureSampler.from_labels(labels, form(labels.value_counts()), batch_size=10)) == expected
     by_place = list(MixtureSampler([10, 90], form([10, 90]), batch_size=10))
-    assert list(MixtureSampler([10, 90], form(labels.value_counts()), batch_size=10)) == by_place
+    assert list(MixtureSampler(pd.Series([10, 90]), form(labels.value_counts()), batch_size=10)) == by_place
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("kind", [int, bool])
+def test_an_index_that_happens_to_count_from_zero_still_has_names(form, kind):
+    sizes, weights = {kind(1): 90, kind(0): 30}, pd.Series({kind(0): 3, kind(1): 1})
+    named = MixtureSampler(sizes, form(weights), batch_size=8)
+    assert list(named) == list(MixtureSampler([90, 30], form([1, 3]), batch_size=8))
+
+
+def test_a_data_sampler_matches_such_an_index_too():
+    named = DataSampler({1: 90, 0: 30}, pd.Series([3, 1]), batch_size=8)
+    assert list(named) == list(DataSampler({1: 90, 0: 30}, [1, 3], batch_size=8))
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_the_row_numbers_of_a_sorted_table_do_not_reorder_a_list_of_sources(form):
+    table = pd.DataFrame({"size": [30, 90], "weight": [3, 1]}).sort_values("weight")
+    with pytest.warns(UserWarning, match="matched by position"):
+        batches = list(MixtureSampler(table["size"].tolist(), form(table["weight"]), batch_size=8))
+    assert batches == list(MixtureSampler([90, 30], form([1, 3]), batch_size=8))
 
 
 def test_a_table_gives_its_rows():
