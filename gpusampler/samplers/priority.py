@@ -129,7 +129,7 @@ class PrioritySampler(FixedBatchSampler):
     def _state_at(self, place: Place, steered: bool) -> dict[str, Any]:
         """The state holds a float64 copy of the weights on the CPU, so this waits for the device."""
         tree = self._placement.stream
-        with tree.lock:
+        with self._placement.lock, tree.lock:  # in the order in which a pickle takes them
             drawn, weights = self._report() - self._cursor.ahead * self._batch.micro_batch, tree.weights()
         return {**super()._state_at(place, steered), "drawn": drawn, "weights": weights.cpu()}
 

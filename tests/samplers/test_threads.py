@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 
-from gpusampler import CurriculumSampler, Metric, MixtureSampler
+from gpusampler import CurriculumSampler, Metric, MixtureSampler, PrioritySampler
 from tests.samplers.support import WITH_BLENDS, epochs
 
 
@@ -76,3 +76,20 @@ def test_a_schedule_may_wait_for_a_thread_that_reports():
     report = CurriculumSampler.state_dict
     sampler = CurriculumSampler(Metric(VALUES, schedule), batch_size=8, steps_per_epoch=20)
     assert list(sampler) == list(BUILDERS["growing"]())
+
+
+def test_a_state_and_a_pickle_of_priorities_do_not_wait_for_each_other(monkeypatch):
+    sampler, report = PrioritySampler(VALUES, batch_size=8), PrioritySampler._report
+    saver = threading.Thread(target=sampler.state_dict, daemon=True)
+    pickler = threading.Thread(target=pickle.dumps, args=(sampler,), daemon=True)
+
+    def report_once_a_pickle_has_begun(self):
+        pickler.start()
+        pickler.join(0.1)
+        return report(self)
+
+    monkeypatch.setattr(PrioritySampler, "_report", report_once_a_pickle_has_begun)
+    saver.start()
+    for thread in (saver, pickler):
+        thread.join(10)
+        assert not thread.is_alive()
