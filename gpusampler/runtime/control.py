@@ -35,6 +35,12 @@ class Control:
         """Whether the user named the data-parallel group."""
         return self.sampler._ranks.group is not None
 
+    @property
+    def epoch_set(self) -> int:
+        """The epoch that the sampler has been sent to, or 0 if it chooses its epochs itself."""
+        place, steered = self._cursor.saved()
+        return place.epoch if steered else 0
+
     def next_start(self) -> Place:
         """Return where a new pass over the sampler would start."""
         return self._cursor.selected()

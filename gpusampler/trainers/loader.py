@@ -153,6 +153,13 @@ def _batch_sampler(sampler: Any, options: dict[str, Any]) -> SteppedSampler | Ba
         )
     if isinstance(sampler, _AlreadySharded):
         sampler = sampler._sampler
+    if isinstance(sampler, IndexSampler | SteppedSampler) and not type(
+        sampler
+    ).__iter__.__module__.startswith("gpusampler."):
+        raise TypeError(
+            f"sampler must not have an __iter__ of its own, as {type(sampler).__name__} does, since a Loader "
+            "draws without calling it; use a DataLoader, or move that logic into the dataset"
+        )
     if isinstance(sampler, IndexSampler):
         sampler = sampler.batched(options.pop("batch_size", 1), drop_last=options.pop("drop_last", False))
     if not isinstance(sampler, SteppedSampler | Batched):

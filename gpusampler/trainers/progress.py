@@ -115,8 +115,9 @@ class Progress:
             trained = True
 
     def _begin(self, trained: bool) -> _Pass:
+        asked = self._epoch_asked or (self._epoch_asked is not None and self.control.epoch_set)
         self._end(self._pass)
-        start, asked, self._epoch_asked = self.place, self._epoch_asked, None
+        start, self._epoch_asked = self.place, None
         if asked and start.epoch == start.position == 0:
             warnings.warn(
                 f"set_epoch({asked}) does not move a Loader, which is starting at its very first batch. To "

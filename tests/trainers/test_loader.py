@@ -180,9 +180,10 @@ def test_set_epoch_moves_nothing():
     assert seen == TRUTH
 
 
-def test_set_epoch_in_place_of_a_restore_warns():
-    _, loader = new()
-    loader.set_epoch(2)
+@pytest.mark.parametrize("on_the_sampler", [False, True])
+def test_set_epoch_in_place_of_a_restore_warns(on_the_sampler):
+    sampler, loader = new()
+    (sampler if on_the_sampler else loader).set_epoch(2)
     with pytest.warns(UserWarning, match=r"set_epoch\(2\) does not move a Loader"):
         assert list(loader) == TRUTH[:BATCHES]
 
@@ -342,6 +343,15 @@ def test_a_subclass_keeps_its_own_state_methods():
 def test_bad_arguments_are_named(dataset, options, kind, message):
     with pytest.raises(kind, match=message):
         Loader(dataset, **{"sampler": Run("mixture").make_sampler(), **options})
+
+
+def test_a_sampler_whose_own_iteration_would_be_passed_over_is_refused():
+    class Even(DistributedRandomSampler):
+        def __iter__(self):
+            return (index // 2 * 2 for index in super().__iter__())
+
+    with pytest.raises(TypeError, match="__iter__ of its own, as Even does"):
+        Loader(range(N), Even(N))
 
 
 def test_a_dataset_that_has_changed_is_refused():
