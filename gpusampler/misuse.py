@@ -81,10 +81,14 @@ class DatasetLengths:
 
     def warn_if_changed(self) -> None:
         for dataset, length in self.datasets:
-            if len(dataset) != length:
+            try:
+                now = len(dataset)
+            except Exception:  # The sampler needs nothing of it, so its file may have been closed since.
+                continue
+            if now != length:
                 warnings.warn(
                     f"a dataset had {length:,} samples when the sampler was built and now has "
-                    f"{len(dataset):,}, but the sampler still draws for the old length; build a new one",
+                    f"{now:,}, but the sampler still draws for the old length; build a new one",
                     stacklevel=4,
                 )
 

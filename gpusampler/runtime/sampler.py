@@ -35,7 +35,7 @@ class BaseSampler(ReadOnce, ABC):
     _kind: str
     _n: int
     _placement: Placement[Any]
-    _datasets = DatasetLengths()
+    _dataset_lengths = DatasetLengths()
     _last_epoch = MAX_EPOCH - 1
 
     def __init__(self, ranks: Ranks, seed: int, epoch_length: int, *, advances: bool) -> None:
@@ -138,7 +138,7 @@ class BaseSampler(ReadOnce, ABC):
     def _confirm(self) -> None:
         """Before drawing, make sure that what was assumed at construction still holds."""
         self._ranks.confirm()
-        self._datasets.warn_if_changed()
+        self._dataset_lengths.warn_if_changed()
 
     def _run(self, plan: Plan) -> Iterator[Iterator[Any]]:
         self._confirm()

@@ -89,7 +89,7 @@ class DataSampler(SteppedSampler):
             rule,
         )
         self._placement = Placement(device, order)
-        self._datasets = listed.datasets
+        self._dataset_lengths = listed.datasets
         self._curricula = {
             i: (list(s._metrics), s._timeline) for i, s in listed.detailed.items() if s._timeline
         }

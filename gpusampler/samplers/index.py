@@ -60,7 +60,7 @@ class IndexSampler(BaseSampler, DistributedSampler[int]):  # type: ignore[overri
 
     def __init__(self, dataset: Any, draws: int | None, ranks: Ranks, drop_last: bool, seed: int) -> None:
         self._n = _size(dataset)
-        self._datasets = DatasetLengths([(dataset, self._n)] if is_sized(dataset) else [])
+        self._dataset_lengths = DatasetLengths([(dataset, self._n)] if is_sized(dataset) else [])
         draws = self._n if draws is None else checks.integer("num_draws", draws, 1, MAX_POSITION)
         self._drop_last = checks.flag("ddp_drop_last_distributed_round", drop_last)
         if self._drop_last and draws < ranks.world_size:
@@ -88,7 +88,7 @@ class IndexSampler(BaseSampler, DistributedSampler[int]):  # type: ignore[overri
     @_Default
     def dataset(self) -> Any:
         """The dataset that the sampler was built from; for a number, and in a pickled copy, `range(n)`."""
-        return self._datasets.datasets[0][0] if self._datasets.datasets else range(self._n)
+        return self._dataset_lengths.datasets[0][0] if self._dataset_lengths.datasets else range(self._n)
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]

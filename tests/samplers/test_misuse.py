@@ -173,3 +173,18 @@ def test_embed_shuffle_in_a_stateful_loader(batch_size, workers):
     whole = list(run())
     for i, (_, epoch, state) in enumerate(whole):
         assert indices(run(epoch, state)) == indices(whole[i + 1 :]), i
+
+
+def test_a_dataset_may_be_closed_once_its_sampler_is_built():
+    with memoryview(b"text") as dataset:
+        sampler = gs.DistributedRandomSampler(dataset)
+    assert list(sampler) == list(gs.DistributedRandomSampler(4))
+
+
+def test_a_subclass_may_keep_its_datasets():
+    class Blend(gs.MixtureSampler):
+        def __init__(self, datasets):
+            super().__init__(datasets, batch_size=2)
+            self._datasets = datasets
+
+    assert list(Blend([list("ab"), list("cde")])) == list(gs.MixtureSampler([2, 3], batch_size=2))
