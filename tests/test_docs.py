@@ -42,7 +42,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             assert language in ("sh", "text", "json", "diff"), f"nothing runs a {language} block"
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
