@@ -97,6 +97,7 @@ class DataSampler(SteppedSampler):
         self._future = order.weights, float(order.temperature), order.step_items
         with self._placement.using(first_use=False) as stream:
             self._n, self._start = stream.bases[-1], stream.origin
+            self._digests = [source.digest for source in stream.sources]
             pools = [members.everything for members in stream.schedule.members]
             doubts = arguments.doubts(listed, stream)
         self._taken_over: resume.TakenOver | None = None
@@ -203,10 +204,13 @@ class DataSampler(SteppedSampler):
         """Lend the stream. One that a forked child has built anew is first brought to this run's start."""
         with self._placement.using(first_use=first_use) as stream:
             if stream.origin is not self._start:
-                same = stream.origin == self._start
-                self._start = (
-                    stream.origin if same else stream.start_from(takeover.adopt(stream, self._start))
-                )
+                if [source.digest for source in stream.sources] != self._digests:
+                    raise RuntimeError(
+                        "a source's arrays changed after the sampler was built; pass it copies"
+                    )
+                if stream.origin != self._start:
+                    stream.start_from(takeover.adopt(stream, self._start))
+                self._start = stream.origin
             yield stream
 
     def _reachable(self, name: str, step: int, earliest: int | None = None, beyond: int = 0) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ class Progress:
     def deliver(self, load: Callable[[Iterator[list[int]]], Iterable[Any]]) -> Generator[Any, None, None]:
         """Yield what `load` makes of the batches of indices, up to the end of the epoch."""
         control, length, trained = self.control, self.control.epoch_length, False
+        exiting = sys.is_finalizing  # A pass that is alive at exit is closed after the modules are gone.
         while True:
             current = self._begin(trained)
             deliveries, finished = current.deliveries, self._epochs_finished
@@ -103,7 +105,8 @@ class Progress:
                 else:
                     deliveries.position, current.trained = length, True
             finally:
-                self._end(current)
+                if not exiting():
+                    self._end(current)
             # The pass may have been overtaken: by a seek or a load, or by another pass inside its loop.
             self._end(self._pass)
             if current.taken_for_a_peek and self.place == current.start:

@@ -5,10 +5,12 @@ import gc
 import multiprocessing
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import gpusampler as gs
 from tests.ladder import samplers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -89,14 +91,24 @@ def test_a_forked_child_finishes_the_parents_iterator(name):
     assert [first, *batches] == samplers.expected(name)
 
 
-def test_a_forked_child_cannot_use_data_that_is_only_on_the_gpu():
-    def refusal(sampler):
-        with pytest.raises(RuntimeError) as caught:
-            list(sampler)
-        return str(caught.value)
+def refusal(sampler):
+    with pytest.raises(RuntimeError) as caught:
+        list(sampler)
+    return str(caught.value)
 
+
+def test_a_forked_child_cannot_use_data_that_is_only_on_the_gpu():
     for sampler in (used("rising", on_gpu), used("priority")):
         assert '"spawn"' in in_child("fork", refusal, sampler)
+
+
+def test_a_forked_child_goes_on_from_a_takeover_unless_the_arrays_changed():
+    sampler = samplers.build("taken_over", device="cuda:0")
+    assert in_child("fork", list, sampler) == samplers.expected("taken_over")
+    bad = np.array([1, 2])
+    sampler = gs.DataSampler(gs.Source(9, exclude=bad), batch_size=2, device="cuda:0")
+    bad[0] = 5
+    assert "arrays changed after the sampler was built" in in_child("fork", refusal, sampler)
 
 
 def test_a_forked_child_survives_freeing_what_it_inherits():
