@@ -90,4 +90,5 @@ def _tokens(stream: BlendStream, rule: TokenBudget, seed: int, first: int, stop:
     padded = real = lengths.sum()
     if isinstance(rule, Padded):
         padded = -(-np.maximum.reduceat(lengths, ends - sizes) // rule.multiple_of) * rule.multiple_of @ sizes
-    return np.array([real, padded, len(ends) * rule.max_tokens]) / len(ends) * float((stop - first) * a_step)
+    scale = (stop - first) * a_step / len(ends)
+    return np.array([scale * each for each in (real, padded, len(ends) * rule.max_tokens)])
