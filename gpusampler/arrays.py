@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from gpusampler import formats
-from gpusampler.formats.columns import asks_for_column
+from gpusampler.formats.errors import ColumnNeeded
 from gpusampler.formats.exact import DTYPES, Inexact, without_rounding
 
 MAX_VALUES = 2**40
@@ -91,9 +91,7 @@ def is_sized(thing: Any) -> bool:
 def _from_file(name: str, path: str | os.PathLike[str]) -> Tensor:
     try:
         return formats.load_metric(path)
-    except ValueError as error:
-        if not asks_for_column(error):
-            raise
+    except ColumnNeeded as error:
         raise ValueError(f"{error}. To name a column, give {name} as load_metric(path, column=...)") from None
 
 

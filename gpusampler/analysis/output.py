@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import glob
 import os
 import re
 import secrets
@@ -18,14 +17,10 @@ from gpusampler.analysis import digests, verification
 from gpusampler.analysis.job import Job
 from gpusampler.analysis.shards import Shard, read_shards, write_shards
 from gpusampler.formats import folder
+from gpusampler.formats.atomic import remove_drafts
 
 # What a run puts in the folder of shards: shards, their drafts, and the mark that chose the writer.
 _WORK = re.compile(r"[0-9]+\.npz|\.[0-9]+\.npz\.[0-9a-f]{16}\.tmp|writer-[0-9a-f]{16}")
-
-
-def drafts_of(path: Path) -> list[Path]:
-    """Return the temporary files that killed writes of `path` have left beside it."""
-    return list(path.parent.glob(f".{glob.escape(path.name[:40])}.{'?' * 16}.tmp"))
 
 
 def _result_files(metrics: Iterable[str]) -> list[str]:
@@ -102,10 +97,9 @@ class Output:
             write_shards(self.path / folder.CHECKS, checks, {"run": self._manifest.run})
             folder.write_manifest(self.path, dataclasses.replace(self._manifest, results=entries))
         if self.is_writer or self.complete:
-            # A kill during a write leaves a draft. The folder of shards stays if it holds anything else.
-            names = (folder.MANIFEST, *_result_files(self._job.kinds))
-            drafts = [draft for name in names for draft in drafts_of(self.path / name)]
-            for path in (*self._work_files(), self._shards, *drafts):
+            for name in (folder.MANIFEST, *_result_files(self._job.kinds)):
+                remove_drafts(self.path / name)
+            for path in (*self._work_files(), self._shards):  # The folder stays if it holds anything else.
                 with contextlib.suppress(OSError):
                     (path.rmdir if path.is_dir() else path.unlink)()
 

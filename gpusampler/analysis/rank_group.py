@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from gpusampler.launchers import warn_if_launched
+from gpusampler.runtime.ranks import distributed
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class RankGroup:
 
     def __init__(self, group: Any = None, device: Any = None) -> None:
         self._device = torch.device("cpu")
-        if group is None and dist.is_available() and dist.is_initialized():
+        if group is None and distributed():
             group = dist.group.WORLD
         if group is None:
             group = _launcher_group()

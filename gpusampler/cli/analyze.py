@@ -15,6 +15,7 @@ from gpusampler.analysis.job import DEFAULT_INDEX_KEY
 from gpusampler.cli.arguments import UsageError, at_least, call_users, import_object, load_column
 from gpusampler.previews.profiles import on_host
 from gpusampler.previews.text import label, number
+from gpusampler.runtime.ranks import distributed
 
 SUMMARY = "compute metrics over a dataset, and save them in a folder"
 DESCRIPTION = """\
@@ -106,7 +107,7 @@ def _function(reference: str, total: bool) -> Any:
 
 
 def _is_first_rank() -> bool:
-    if dist.is_available() and dist.is_initialized():
+    if distributed():
         return dist.get_rank() == 0
     return os.environ.get("RANK", "0") == "0"
 

@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor
 
 from gpusampler.formats import load_metric
-from gpusampler.formats.columns import asks_for_column
+from gpusampler.formats.errors import ColumnNeeded
 from gpusampler.formats.indexed import indexed_exists
 from gpusampler.schedules import Discrete, Linear, Root
 
@@ -81,10 +81,8 @@ def load_column(reference: str) -> tuple[str, Tensor]:
             column = ":".join(parts[count:]) or None
             try:
                 return column or Path(path).absolute().stem, load_metric(path, column)
-            except ValueError as error:
-                if asks_for_column(error):
-                    raise ValueError(f"{error}. Here, name a column as {path}:COLUMN") from None
-                raise
+            except ColumnNeeded as error:
+                raise ValueError(f"{error}. Here, name a column as {path}:COLUMN") from None
     return reference, load_metric(reference)
 
 

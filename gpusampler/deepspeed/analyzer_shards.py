@@ -13,11 +13,10 @@ import numpy as np
 
 from gpusampler.analysis import digests
 from gpusampler.analysis.job import Job
-from gpusampler.analysis.output import drafts_of
 from gpusampler.analysis.shards import Shard, describe, read_shards, write_shards
 from gpusampler.analysis.verification import compare_contents
 from gpusampler.deepspeed.analyzer_arguments import absent
-from gpusampler.formats.atomic import atomic_write
+from gpusampler.formats.atomic import atomic_write, remove_drafts
 
 _SHOWN = 10
 
@@ -116,8 +115,7 @@ class MetricShards:
 
     def mark_reduced(self) -> None:
         """Note the shards last read as used, so that they cannot stand in for a later map that fails."""
-        for draft in drafts_of(self._reduced):
-            draft.unlink(missing_ok=True)
+        remove_drafts(self._reduced)
         with atomic_write(self._reduced) as file:
             file.write("\n".join(sorted({note["run"] for note in self.notes.values()})).encode())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -59,8 +60,7 @@ class Clusters:
 
     def quotas(self, count: int) -> Array:
         """Draw `count` clusters by size, with replacement, and return how often each came."""
-        self._require_any()
-        drawn = self._order(len(self._clusters), self._next_draw(), self.sizes, count).indices()
+        drawn = self._order(self._count(), self._next_draw(), weights=self.sizes, num_draws=count).indices()
         return np.bincount(drawn.numpy(), minlength=len(self._clusters))
 
     def reshuffle(self, index: int) -> None:
@@ -80,34 +80,24 @@ class Clusters:
             cluster.cursor = stop
         return taken
 
-    def _require_any(self) -> None:
+    def _count(self) -> int:
         if not self._clusters:
             raise RuntimeError(
                 "there are no clusters before the first step; call get_next_global_batch first"
             )
+        return len(self._clusters)
 
     def _checked(self, index: int) -> int:
-        self._require_any()
-        return checks.integer("cidx", index, -len(self._clusters), len(self._clusters) - 1) % len(
-            self._clusters
-        )
+        count = self._count()
+        return checks.integer("cidx", index, -count, count - 1) % count
 
     def _next_draw(self) -> int:
         self._draws += 1
         return self._draws
 
-    def _order(
-        self, n: int, draw: int, weights: list[int] | None = None, count: int | None = None
-    ) -> DistributedRandomSampler:
-        sampler = DistributedRandomSampler(
-            n,
-            rank=0,
-            world_size=1,
-            weights=weights,
-            num_draws=count,
-            seed=self._curriculum.seed,
-            device="cpu",
-        )
+    def _order(self, n: int, draw: int, **weighted: Any) -> DistributedRandomSampler:
+        seed = self._curriculum.seed
+        sampler = DistributedRandomSampler(n, rank=0, world_size=1, seed=seed, device="cpu", **weighted)
         sampler.set_epoch(draw)
         return sampler
 

@@ -144,11 +144,7 @@ def read_schedule(metric: Section) -> dict[str, Any]:
         schedule["schedule_config"] = _discrete(metric.section("schedule_config"))
     elif kind != "custom":
         ramp = metric.section("schedule_config")
-        keys = [
-            "total_curriculum_step",
-            "difficulty_step",
-            *(["root_degree"] if kind == "fixed_root" else []),
-        ]
+        keys = ["total_curriculum_step", "difficulty_step", *(["root_degree"] * (kind == "fixed_root"))]
         schedule["schedule_config"] = {key: ramp.positive(key) for key in keys}
     return schedule
 

@@ -66,10 +66,8 @@ class _Delivering:
     @property
     def stale(self) -> bool:
         """Whether something else has moved the sampler, such as `load_checkpoint`."""
-        return (self._sampler._loads, self._sampler._reader.position) != (
-            self._loads,
-            self._deliveries.position,
-        )
+        sampler = self._sampler
+        return sampler._loads != self._loads or sampler._reader.position != self._deliveries.position
 
     def __iter__(self) -> _Delivering:
         return self

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from gpusampler import checks
@@ -90,12 +90,8 @@ class CurriculumScheduler:
         self.state = {**schedule, "current_difficulty": section.number("current_difficulty")}
 
 
-@dataclass
-class _Feedback:
-    scheduler: CurriculumScheduler
-
-    def __call__(self, step: int) -> Number:
-        return self.scheduler.update_difficulty(step + 1)
+def _feedback(scheduler: CurriculumScheduler, step: int) -> Number:
+    return scheduler.update_difficulty(step + 1)
 
 
 def as_schedule(scheduler: CurriculumScheduler) -> Callable[[int], Number]:
@@ -104,7 +100,7 @@ def as_schedule(scheduler: CurriculumScheduler) -> Callable[[int], Number]:
     if state["min_difficulty"] == state["max_difficulty"]:
         return Discrete([state["min_difficulty"]], [])
     if state["schedule_type"] == "custom":
-        return _Feedback(scheduler)
+        return functools.partial(_feedback, scheduler)
     if state["schedule_type"] == "fixed_discrete":
         ends = (math.floor(last) + 1 for last in state["schedule_config"]["max_step"])
         steps: Iterator[int] = iter(sorted({1, *(step for step in ends if 1 < step <= MAX_STEP)}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import secrets
 from collections.abc import Iterator
@@ -32,6 +33,13 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             raise type(error)(error.errno, error.strerror, str(target)) from None
         raise
     sync_folder(target.parent)
+
+
+def remove_drafts(path: Path) -> None:
+    """Remove the temporary files that killed writes of `path` have left beside it, where that is allowed."""
+    for draft in list(path.parent.glob(f".{glob.escape(path.name[:40])}.{'?' * 16}.tmp")):
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def sync_folder(folder: Path) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpusampler.formats.errors import BadFile, ColumnNeeded, listing, show
+from gpusampler.formats.errors import BadFile, listing, show
 
 _PANDAS_INDEX = re.compile(r"|unnamed: 0(\.\d+)?|index level \d+")
 _ANY_ID = re.compile(r"(.* )?(id|idx|index)")
@@ -80,11 +80,6 @@ def refuse_column(column: str | None, reason: str) -> None:
     """Raise if a column was asked of a file that has no names to check it against."""
     if column is not None:
         raise BadFile(f"there is no column {column!r}: {reason}, so leave column= out")
-
-
-def asks_for_column(error: ValueError) -> bool:
-    """Tell whether naming a column would help."""
-    return isinstance(error, ColumnNeeded)
 
 
 def _is_pandas_index(names: Sequence[str], position: int) -> bool:

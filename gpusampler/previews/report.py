@@ -95,12 +95,8 @@ def preview(
         world_size: The ranks that will train. By default this job's, or 1 outside a job.
     """
     if isinstance(metrics, DataSampler):
-        optional = (batch_size, steps_per_epoch, weights, world_size)
-        if any(each is not None for each in optional) or (grad_accum_steps, unseen_first, seed) != (
-            1,
-            False,
-            0,
-        ):
+        given = any(each is not None for each in (batch_size, steps_per_epoch, weights, world_size))
+        if given or (grad_accum_steps, unseen_first, seed) != (1, False, 0):
             raise TypeError("the preview of a DataSampler takes only steps; give the rest to the sampler")
         return Preview(metrics._forecast(steps))
     if isinstance(metrics, CurriculumSampler):
