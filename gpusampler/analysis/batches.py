@@ -1,4 +1,4 @@
-"""Loading batches, finding their id field, moving them to a device, and lending them to a metric."""
+"""Loading batches, finding their id field, moving them to a device, and copying them for a metric."""
 
 from __future__ import annotations
 
@@ -62,14 +62,14 @@ def move(batch: Any, device: torch.device) -> Any:
     return batch.to(device)
 
 
-def lend(batch: Any, shared: list[Tensor]) -> Any:
+def copy_containers(batch: Any, shared: list[Tensor]) -> Any:
     """Return `batch` with containers and arrays of its own. Its tensors are the same, and join `shared`."""
     if isinstance(batch, np.ndarray):
         return batch.copy()
     if isinstance(batch, Tensor) and batch.is_inference():  # It keeps no count of writes.
         return batch.clone()
     if type(batch) in (list, tuple) or isinstance(batch, MutableMapping) or _field_names(batch):
-        return _map_members(batch, lambda member: lend(member, shared))
+        return _map_members(batch, lambda member: copy_containers(member, shared))
     # There is no safe way to copy an unknown object, but its tensors can be watched.
     members = batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})
     shared += [

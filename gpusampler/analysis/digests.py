@@ -63,7 +63,7 @@ def of_array(array: Any, budget: int = sys.maxsize) -> str:
     return f"{checksum:08x}"
 
 
-def portable(found: Mapping[str, str]) -> dict[str, str]:
+def host_independent(found: Mapping[str, str]) -> dict[str, str]:
     """Return the digests that must be the same on every host."""
     return {label: digest for label, digest in found.items() if not digest.startswith(_LOCAL)}
 

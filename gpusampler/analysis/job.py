@@ -18,7 +18,7 @@ from gpusampler.arrays import as_vector
 
 
 class _DefaultKey(str):
-    """The type of the default `index_key`, which tells it from the same name that a caller chose."""
+    """The type of the default `index_key`, so that it can be told from an `"index"` that a caller passed."""
 
 
 DEFAULT_INDEX_KEY: str = _DefaultKey("index")

@@ -96,7 +96,7 @@ class Collector:
     def _call(self, name: str, batch: Any, span: range, is_last: bool) -> Any:
         """Call a metric's function. Unless it is the last, it must leave the batch as it was."""
         shared: list[Tensor] = []
-        own = batch if is_last else batches.lend(batch, shared)
+        own = batch if is_last else batches.copy_containers(batch, shared)
         before = self._write_marks(shared)
         try:
             result = self._job.functions[name](own)

@@ -50,7 +50,7 @@ class Output:
         if not self.complete:
             self._refuse_to_overwrite()
 
-    def elect(self, token: str) -> None:
+    def choose_writer(self, token: str) -> None:
         """Try to be the writer. Of the ranks that share a file system, only one can make the same folder."""
         if not self.complete:
             self._shards.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ class Output:
         return self.done
 
     def begin(self) -> None:
-        """Claim the folder for this run."""
+        """Write the manifest that marks the folder as this run's, unfinished."""
         if self.is_writer:
             folder.write_manifest(self.path, self._manifest)
 
@@ -152,8 +152,8 @@ class Output:
             checks = self.checks or verification.choose_checks([c for _, c in self.saved], self.done)
             unchecked = f"{folder.CHECKS} is missing or damaged, so it cannot be checked"
             old, new = found.digests, self._manifest.digests
-            objection = verification.compare_contents(job, old, new, checks, unchecked)
-            reason = objection.reason if objection else None
+            failure = verification.compare_contents(job, old, new, checks, unchecked)
+            reason = failure.reason if failure else None
             way_out = ", or pass verify=False if its results still hold"
         if reason:
             state = "a finished" if self.complete else "an unfinished"

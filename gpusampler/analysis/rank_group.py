@@ -33,7 +33,7 @@ _private_groups = itertools.count()
 
 
 class RankGroup:
-    """`group`, else the default group, else the ranks of a launcher such as torchrun, else this process."""
+    """The ranks of `group` or, failing that, of the default group, of torchrun, or this process alone."""
 
     def __init__(self, group: Any = None, device: Any = None) -> None:
         self._device = torch.device("cpu")

@@ -60,15 +60,15 @@ class SampleIds:
         if ids is not None:
             advice = "If the field is not what the training dataset's __getitem__ takes, pass index_key=None"
             self._claim(ids, span.start, f"the batch's {job.index_key!r} field", advice)
-        self.warn_if_doubtful(shard)
+        self.warn_if_ambiguous(shard)
         return listed if ids is None else ids
 
-    def warn_if_doubtful(self, *shards: Shard) -> None:
+    def warn_if_ambiguous(self, *shards: Shard) -> None:
         """Warn, once, if the shards' ids may not be the ones that the caller meant."""
         for shard in shards:
-            if not self._warned and (doubt := _doubt_of_ids(self._job, shard)):
+            if not self._warned and (warning := _id_warning(self._job, shard)):
                 self._warned = True
-                warnings.warn(doubt, stacklevel=1)
+                warnings.warn(warning, stacklevel=1)
 
     def _claim(self, ids: NDArray[np.int64], start: int, source: str, advice: str) -> None:
         """Mark ids as taken. With n of them in range and none twice, none can be missing either."""
@@ -88,7 +88,7 @@ class SampleIds:
         self._seen[ids] = True
 
 
-def _doubt_of_ids(job: Job, shard: Shard) -> str | None:
+def _id_warning(job: Job, shard: Shard) -> str | None:
     key, start, stop = job.index_key, shard.span.start, shard.span.stop
     if key is None or (shard.ids is None and not job.chose_index_key):
         return None

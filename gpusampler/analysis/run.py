@@ -94,7 +94,7 @@ def run(
 
     if output is not None:
         token = ranks.gather(secrets.token_hex, 8)[0]
-        ranks.run(output.elect, token)
+        ranks.run(output.choose_writer, token)
         states = ranks.gather(lambda: (output.inspect(token), output.complete))
         source = states.index(max(states))  # Folders on separate disks may have got differently far.
         done, complete = states[source]
@@ -104,7 +104,7 @@ def run(
         ranks.run(output.begin)
         if complete:
             results, checks = ranks.broadcast(source, lambda: (output.results(), output.checks))
-            ranks.run(reducer.ids.warn_if_doubtful, *checks)
+            ranks.run(reducer.ids.warn_if_ambiguous, *checks)
             ranks.run(output.finish, results, checks)
             return results
         for shard, check in ranks.broadcast(source, lambda: output.saved):

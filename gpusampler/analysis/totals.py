@@ -31,7 +31,7 @@ class Total:
 
 
 def start(value: Tensor) -> Tensor:
-    """Return the running sum of one value."""
+    """Return a running sum that holds only `value`."""
     if value.is_floating_point():
         value = (value.cpu() if value.is_mps else value).double()
         return torch.stack([value, torch.zeros_like(value)])

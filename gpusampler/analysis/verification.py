@@ -35,7 +35,7 @@ _ADVICE = (
 _log = logging.getLogger("gpusampler")
 
 
-class Objection(NamedTuple):
+class FailedComparison(NamedTuple):
     """A reason not to trust saved results: either they are stale, or there is no telling whether they are."""
 
     reason: str
@@ -43,7 +43,7 @@ class Objection(NamedTuple):
 
 
 def choose_checks(checks: Sequence[Shard], samples: int) -> list[Shard]:
-    """Pick an even spread of 1 to 8 batches, about a quarter at most of the `samples` they vouch for."""
+    """Pick an even spread of 1 to 8 batches, which together hold at most about a quarter of `samples`."""
     count = min(_MOST_CHECKS, len(checks), max(1, samples // (4 * len(checks[0].span)))) if checks else 0
     return [checks[i * (len(checks) - 1) // max(1, count - 1)] for i in range(count)]
 
@@ -65,18 +65,18 @@ def compare_arguments(job: Job, saved: Manifest) -> str | None:
 
 def compare_contents(
     job: Job, saved: Mapping[str, str], current: Mapping[str, str], checks: Sequence[Shard], unchecked: str
-) -> Objection | None:
+) -> FailedComparison | None:
     """Compare the digests and repeat the checks of saved results. `unchecked` says why if there are none."""
     if label := digests.first_difference(saved, current):
-        return Objection(f"{label} has changed", True)
+        return FailedComparison(f"{label} has changed", True)
     for check in checks:
         fresh = map_batch(job, check.span)
         if change := _difference(job, check, fresh):
             if not _difference(job, fresh, map_batch(job, check.span)):
-                return Objection(change, True)
+                return FailedComparison(change, True)
             cause = "that changes on every call (dropout, random masks?), so nothing can be checked"
-            return Objection(f"{change}; {cause}", False)
-    return None if checks else Objection(unchecked, False)
+            return FailedComparison(f"{change}; {cause}", False)
+    return None if checks else FailedComparison(unchecked, False)
 
 
 def compare_ranks(job: Job, ranks: RankGroup, saves: bool) -> None:
@@ -99,7 +99,9 @@ def compare_ranks(job: Job, ranks: RankGroup, saves: bool) -> None:
         return
     found = ranks.gather(digests.of_dataset, job.dataset)
     for rank, own in enumerate(found):
-        if label := digests.first_difference(digests.portable(found[0]), digests.portable(own)):
+        if label := digests.first_difference(
+            digests.host_independent(found[0]), digests.host_independent(own)
+        ):
             raise ValueError(f"{_RULE}, but {label} differs between rank 0 and rank {rank}. {_ADVICE}")
     covers_no_data = all(label.endswith(".indices") for label in found[0])
     if covers_no_data or any(own != found[0] for own in found):

@@ -14,9 +14,9 @@ from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
 from gpusampler.deepspeed.index_files import sample_count
 from gpusampler.deepspeed.scheduler import as_schedule
 from gpusampler.previews import Preview
-from gpusampler.previews.exposure import Exposure, expose, spans_of
+from gpusampler.previews.exposure import Exposure, exposure_of, spans_of
+from gpusampler.previews.forecast import CurriculumForecast
 from gpusampler.previews.profiles import Curve, Profile, changes_in, steps_needed
-from gpusampler.previews.run import Run
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.schedules import Schedule
@@ -55,12 +55,12 @@ def preview_config(
         raise ValueError(f"--steps must be at most {available}, where num_epochs ends the run; found {steps}")
     stream = curriculum.placement.stream
     spans = spans_of(stream, min(steps * step_size, total))
-    exposure = expose(stream, spans, n, config.seed, None)
+    exposure = exposure_of(stream, spans, n, config.seed, None)
     curves = [
         _curve(curriculum, metric, schedule, steps, exposure)
         for metric, schedule in zip(config.metrics, schedules, strict=True)
     ]
-    return Preview(Run(step_size, spans, curves, exposure, first_step=1))
+    return Preview(CurriculumForecast(step_size, spans, curves, exposure, first_step=1))
 
 
 def _global_batch(config: Config, micro: int | None, accumulation: int | None, ranks: int | None) -> int:

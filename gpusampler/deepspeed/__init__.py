@@ -3,11 +3,11 @@
 Only `initialize` needs DeepSpeed itself.
 """
 
-from .analyzer import DataAnalyzer
-from .distributed_analyzer import DistributedDataAnalyzer
-from .engine import initialize
-from .sampler import DeepSpeedDataSampler
-from .scheduler import CurriculumScheduler
+from gpusampler.deepspeed.analyzer import DataAnalyzer
+from gpusampler.deepspeed.distributed_analyzer import DistributedDataAnalyzer
+from gpusampler.deepspeed.engine import initialize
+from gpusampler.deepspeed.sampler import DeepSpeedDataSampler
+from gpusampler.deepspeed.scheduler import CurriculumScheduler
 
 __all__ = [
     "CurriculumScheduler",

@@ -20,7 +20,7 @@ from gpusampler.analysis.rank_group import RankGroup
 from gpusampler.analysis.reduction import Reducer, SampleIds
 from gpusampler.analysis.shards import Shard, join
 from gpusampler.deepspeed import analyzer_hooks as hooks
-from gpusampler.deepspeed.analyzer_arguments import Function, absent, make_job, numpy_dtypes
+from gpusampler.deepspeed.analyzer_arguments import Function, make_job, no_function, numpy_dtypes
 from gpusampler.deepspeed.analyzer_files import check_whole, write_metric
 from gpusampler.deepspeed.analyzer_processes import map_slots
 from gpusampler.deepspeed.analyzer_shards import MetricShards, Slot, digests_of, slots
@@ -63,7 +63,7 @@ class DataAnalyzer:
     def run_map(self) -> None:
         """Analyse this worker's share, in one process for each thread."""
         self._read_arguments()
-        if absent in self._job.functions.values() and self.custom_map_update is None:
+        if no_function in self._job.functions.values() and self.custom_map_update is None:
             raise ValueError("metric_functions must have a function for each of metric_names to run the map")
         threads = self.specific_threads or range(self.num_threads)
         own = [slot for slot in self._slots if slot.worker == self.worker_id and slot.thread in threads]

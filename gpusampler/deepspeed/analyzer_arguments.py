@@ -20,8 +20,8 @@ _TOTAL = "accumulate_value_over_samples"
 _HOOKS = ("custom_map_init", "custom_map_update", "custom_map_finalize", "custom_reduce")
 
 
-def absent(batch: Any) -> Any:
-    """Stands for a metric function that was not given, which a job that only reduces does not need."""
+def no_function(batch: Any) -> Any:
+    """Stand in for a metric function that was not given. A job that only reduces needs none."""
     raise ValueError("metric_functions has no function for it")
 
 
@@ -30,7 +30,7 @@ def make_job(analyzer: Any, only: str | None = None, **changes: Any) -> Job:
     if not isinstance(analyzer.save_path, str | os.PathLike):
         raise TypeError(f"save_path must be the path of a folder; found {analyzer.save_path!r:.60}")
     names = _names(analyzer.metric_names)
-    functions = _list("metric_functions", analyzer.metric_functions, len(names), absent)
+    functions = _list("metric_functions", analyzer.metric_functions, len(names), no_function)
     types = _list("metric_types", analyzer.metric_types, len(names), None)
     for hook in _HOOKS:
         if (value := getattr(analyzer, hook, None)) is not None and not callable(value):
@@ -43,7 +43,7 @@ def make_job(analyzer: Any, only: str | None = None, **changes: Any) -> Job:
         if fn is not None and not callable(fn):
             raise TypeError(f"metric_functions[{i}] must be a function; found {type(fn).__name__}")
         if only in (None, name):
-            fn = absent if fn is None else fn
+            fn = no_function if fn is None else fn
             metrics[name] = Total(fn) if kind == _TOTAL else fn
     keys = ("batch_size", "collate_fn", "sample_indices", "index_key", "verify")
     return Job(analyzer.dataset, metrics, **({key: getattr(analyzer, key) for key in keys} | changes))

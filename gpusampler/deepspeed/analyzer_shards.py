@@ -1,4 +1,4 @@
-"""The shards that `DataAnalyzer`'s map jobs leave for its reduce, and telling this run's from older ones."""
+"""The shards that `DataAnalyzer`'s map jobs leave for its reduce, and checking that none is stale."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gpusampler.analysis import digests
 from gpusampler.analysis.job import Job
 from gpusampler.analysis.shards import Shard, describe, read_shards, write_shards
 from gpusampler.analysis.verification import compare_contents
-from gpusampler.deepspeed.analyzer_arguments import absent
+from gpusampler.deepspeed.analyzer_arguments import no_function
 from gpusampler.formats.atomic import atomic_write, remove_drafts
 
 _SHOWN = 10
@@ -34,7 +34,7 @@ class Slot:
 
 
 def slots(samples: int, workers: int, threads: int) -> list[Slot]:
-    """RankSlice out the positions, rounding as DeepSpeed does. A slot's span may be empty."""
+    """Share out the positions, rounding as DeepSpeed does. A slot's span may be empty."""
 
     def split(span: range, parts: int) -> list[range]:
         bounds = np.linspace(span.start, span.stop, parts + 1, dtype=np.int64).tolist()
@@ -74,11 +74,11 @@ class MetricShards:
         runs = {note["run"] for note in self.notes.values()}
         reduced = set(self._reduced.read_text(errors="replace").split() if self._reduced.is_file() else ())
         current = digests_of(job)[self.name] if job.verify and runs.difference(trusted) else {}
-        can_repeat = absent not in job.functions.values()
-        unchecked = (
+        can_repeat = no_function not in job.functions.values()
+        why_unchecked = (
             "a hook computed it" if can_repeat else "metric_functions has no function to compute it again"
         )
-        missing, stale, doubts = {}, {}, {}
+        missing, stale, unchecked = {}, {}, {}
         for slot, (shards, note) in found.items():
             if not shards:
                 missing[slot] = "damaged" if self.file(slot).exists() else "not written"
@@ -88,11 +88,11 @@ class MetricShards:
                 stale[slot] = "the one there is left from before the last reduce"
             elif job.verify and note["run"] not in trusted:
                 checks = shards[1:] if can_repeat else []
-                objection = compare_contents(job, note["digests"], current, checks, unchecked)
-                if objection and objection.is_stale:
-                    stale[slot] = f"the one there is stale: {objection.reason}"
-                elif objection:  # Random masks are usual here, and say nothing about the shard.
-                    doubts[slot] = objection.reason
+                failure = compare_contents(job, note["digests"], current, checks, why_unchecked)
+                if failure and failure.is_stale:
+                    stale[slot] = f"the one there is stale: {failure.reason}"
+                elif failure:  # Random masks are usual here, and say nothing about the shard.
+                    unchecked[slot] = failure.reason
         if faults := missing | stale:
             trust = " To reduce shards that you know to be right, pass verify=False." if stale else ""
             raise ValueError(
@@ -100,15 +100,15 @@ class MetricShards:
                 f"{_listed(faults)}\nCall run_map for them, with the same num_workers and "
                 f"num_threads; specific_threads picks out single threads.{trust}"
             )
-        self.warn_unchecked(doubts)
+        self.warn_unchecked(unchecked)
         return [shards[0] for shards, _ in found.values()]
 
-    def warn_unchecked(self, doubts: Mapping[Slot, str]) -> None:
+    def warn_unchecked(self, unchecked: Mapping[Slot, str]) -> None:
         """Name the shards, if any, that are reduced although nothing shows that they are this run's."""
-        if doubts:
+        if unchecked:
             warnings.warn(
                 f"metric {self.name!r} has shards from other jobs in {self.root} that cannot be checked:"
-                f"{_listed(doubts)}\nIf one is left from a run with other data or settings, the result is "
+                f"{_listed(unchecked)}\nIf one is left from a run with other data or settings, the result is "
                 "wrong. If you know them to be right, pass verify=False.",
                 stacklevel=2,
             )
@@ -126,7 +126,7 @@ def digests_of(job: Job) -> dict[str, dict[str, str]]:
     if job.sample_indices_digest is not None:
         common["sample_indices"] = job.sample_indices_digest
     return {
-        name: common if fn is absent else common | digests.of_metrics({name: fn})
+        name: common if fn is no_function else common | digests.of_metrics({name: fn})
         for name, fn in job.functions.items()
     }
 

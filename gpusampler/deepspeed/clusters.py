@@ -1,4 +1,4 @@
-"""The stream's clusters, driven by hand through DeepSpeed's methods. Iteration never comes through here."""
+"""The clusters that DeepSpeed's methods, such as `get_sample_from_cluster`, use. Iteration does not."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gpusampler.samplers.index import DistributedRandomSampler
 
 @dataclass
 class _Cluster:
-    """`ids` come to the host at first use. `shuffle` numbers its present order; 0 is none yet."""
+    """`ids` are copied to the host at first use. `shuffle` is the epoch of its order, or 0 before one."""
 
     size: int
     ids: Array | None = None
@@ -24,8 +24,8 @@ class _Cluster:
     cursor: int = 0
 
 
-class Clusters:
-    """Those of one step, followed by any that were added by hand."""
+class ManualClusters:
+    """The curriculum's clusters at one step, followed by any that `get_new_cluster` added."""
 
     def __init__(self, curriculum: ConfiguredCurriculum) -> None:
         self._curriculum = curriculum
@@ -34,8 +34,8 @@ class Clusters:
         self._partition, self._streamed = 0, 0
         self._draws = 0
 
-    def at(self, step: int) -> Clusters:
-        """Move on to one of DeepSpeed's steps. Clusters that last keep their cursors."""
+    def at(self, step: int) -> ManualClusters:
+        """Move on to one of DeepSpeed's steps. Clusters that still exist keep their cursors."""
         if step:
             with self._curriculum.using() as stream:
                 stage = stream.stage_at(step - 1)

@@ -14,7 +14,7 @@ from gpusampler import checks
 from gpusampler.analysis.job import DEFAULT_INDEX_KEY, Job
 from gpusampler.analysis.rank_group import RankGroup
 from gpusampler.analysis.run import run
-from gpusampler.deepspeed.analyzer_arguments import Function, absent, make_job
+from gpusampler.deepspeed.analyzer_arguments import Function, make_job, no_function
 from gpusampler.deepspeed.analyzer_files import check_whole, write_metric
 
 
@@ -77,6 +77,6 @@ class DistributedDataAnalyzer:
             "num_threads", 1 if self.num_threads is None else self.num_threads, 0
         )
         job = make_job(self, num_workers=self.num_threads if self.num_threads > 1 else 0)
-        if absent in job.functions.values():
+        if no_function in job.functions.values():
             raise ValueError("metric_functions must have a function for each of metric_names; found none")
         return job

@@ -45,7 +45,7 @@ def initialize(*args: Any, device: Device = None, **kwargs: Any) -> Any:
     return results
 
 
-class _Fetcher:
+class _ReadAheadSampler:
     """The batch sampler of one pass of a loader. It reads ahead, and leaves the sampler where it is."""
 
     def __init__(self, sampler: DeepSpeedDataSampler) -> None:
@@ -56,7 +56,7 @@ class _Fetcher:
         return self.deliveries.fetch(self._reader, iter(lambda: self._reader.position, None))
 
 
-class _Delivering:
+class _TrackedBatches:
     """A loader's batches. The sampler moves on only as each is delivered."""
 
     def __init__(self, batches: Iterator[Any], sampler: DeepSpeedDataSampler, deliveries: Deliveries) -> None:
@@ -69,7 +69,7 @@ class _Delivering:
         sampler = self._sampler
         return sampler._loads != self._loads or sampler._reader.position != self._deliveries.position
 
-    def __iter__(self) -> _Delivering:
+    def __iter__(self) -> _TrackedBatches:
         return self
 
     def __next__(self) -> Any:
@@ -104,14 +104,14 @@ def _loader_class(device: Device) -> type:
             if not (self.curriculum_learning_enabled and isinstance(sampler, DeepSpeedDataSampler)):
                 return super()._create_dataloader()
             self.data_iterator = None  # which stops the old workers before new ones start
-            fetcher = _Fetcher(sampler)
+            fetcher = _ReadAheadSampler(sampler)
             with _swapped(self, "data_sampler", fetcher):
                 loader = super()._create_dataloader()
-            self.data_iterator = _Delivering(self.data_iterator, sampler, fetcher.deliveries)
+            self.data_iterator = _TrackedBatches(self.data_iterator, sampler, fetcher.deliveries)
             return loader
 
         def __next__(self) -> Any:
-            if isinstance(self.data_iterator, _Delivering) and self.data_iterator.stale:
+            if isinstance(self.data_iterator, _TrackedBatches) and self.data_iterator.stale:
                 self._create_dataloader()
             return super().__next__()
 

@@ -21,7 +21,7 @@ _SAMPLES, _VALUES = "index_to_sample_path", "index_to_metric_path"
 
 
 class MetricIndex:
-    """The values' file is opened only when a value is needed, which a percentile never does."""
+    """One metric's files. That of the values is opened at first use, since a percentile needs none."""
 
     def __init__(self, metric: MetricConfig, n: int) -> None:
         self.name, self.path = metric.name, metric.section.path
@@ -72,7 +72,7 @@ class MetricIndex:
         return f"{text}, so it admits {self.count(difficulty):,} samples"
 
     def digest(self) -> str:
-        """Return text that recognises whatever decides the counts, beside the config."""
+        """Return a checksum of the values and row lengths, for a metric whose pools depend on them."""
         if self._metric.by != "value":
             return ""
         values, ends = self._rows

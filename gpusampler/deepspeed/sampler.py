@@ -14,7 +14,7 @@ from gpusampler import checks
 from gpusampler.backends.base import Array
 from gpusampler.checks import Number
 from gpusampler.deepspeed import checkpoints
-from gpusampler.deepspeed.clusters import Clusters
+from gpusampler.deepspeed.clusters import ManualClusters
 from gpusampler.deepspeed.config import load_config
 from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
 from gpusampler.deepspeed.index_files import MetricIndex
@@ -88,7 +88,7 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         self._reader.seek(position)
         self._begun = step
         self._shown: tuple[int, dict[str, Number]] | None = None
-        self._by_hand = Clusters(self._curriculum)
+        self._manual = ManualClusters(self._curriculum)
 
     def __len__(self) -> int:
         """The samples of all ranks in all epochs, as in DeepSpeed; not the number of batches."""
@@ -256,8 +256,8 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         step = self.curriculum_step
         return self._curriculum.difficulties(step - 1) if step else {}
 
-    def _clusters(self) -> Clusters:
-        return self._by_hand.at(self.curriculum_step)
+    def _clusters(self) -> ManualClusters:
+        return self._manual.at(self.curriculum_step)
 
     def _index(self, metric: str) -> MetricIndex:
         if metric not in self._curriculum.indexes:

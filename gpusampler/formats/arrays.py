@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpusampler.formats.columns import Column, choose, index_positions, refuse_column
+from gpusampler.formats.columns import FileColumn, choose, index_positions, refuse_column
 from gpusampler.formats.errors import BadFile, parsed_as
 from gpusampler.formats.exact import DTYPES, Inexact, without_rounding
 
@@ -37,16 +37,16 @@ def map_npy(path: Path) -> NDArray[Any]:
     return np.asarray(array)
 
 
-def read_npy(path: Path, column: str | None) -> Column:
+def read_npy(path: Path, column: str | None) -> FileColumn:
     """Read the array, or one field of a structured array."""
     array = map_npy(path)
     if array.dtype.names:
         return _read_named(array.dtype.names, array.__getitem__, column)
     refuse_column(column, "the file holds one unnamed array")
-    return Column(_to_vector(array))
+    return FileColumn(_to_vector(array))
 
 
-def read_npz(path: Path, column: str | None) -> Column:
+def read_npz(path: Path, column: str | None) -> FileColumn:
     """Read one array of the archive."""
 
     def load(name: str) -> NDArray[Any] | BadFile:
@@ -61,7 +61,7 @@ def read_npz(path: Path, column: str | None) -> Column:
         return _read_named([name[:-4] for name in archive.namelist() if name.endswith(".npy")], load, column)
 
 
-def read_safetensors(path: Path, column: str | None) -> Column:
+def read_safetensors(path: Path, column: str | None) -> FileColumn:
     """Read one tensor of the file."""
     import safetensors
 
@@ -69,7 +69,7 @@ def read_safetensors(path: Path, column: str | None) -> Column:
         return _read_named(file.keys(), file.get_tensor, column)
 
 
-def read_pt(path: Path, column: str | None) -> Column:
+def read_pt(path: Path, column: str | None) -> FileColumn:
     """Read a tensor, a list of numbers or one entry of a dict, without running any code from the file."""
     length = path.stat().st_size
     kind = "a file of torch.save, version 1.6 or later"
@@ -95,7 +95,7 @@ def read_pt(path: Path, column: str | None) -> Column:
         found = _read_named(list(entries), entries.__getitem__, column)
     else:
         refuse_column(column, "the file holds no dict")
-        found = Column(_to_vector(content))
+        found = FileColumn(_to_vector(content))
     if isinstance(found.values, torch.Tensor) and found.values.nbytes > length and not found.values.stride(0):
         raise BadFile(
             f"the tensor claims {len(found.values)} values, more than the file's {length} bytes hold; "
@@ -112,11 +112,11 @@ def check_shape(shape: Sequence[int]) -> None:
         raise BadFile("it holds no values")
 
 
-def _read_named(names: Sequence[str], load: Callable[[str], Any], column: str | None) -> Column:
+def _read_named(names: Sequence[str], load: Callable[[str], Any], column: str | None) -> FileColumn:
     """Choose among named arrays. If `column` is given, only it and the indexes are loaded."""
     load = functools.cache(load)
     chosen = choose(names, map(_is_numeric, map(load, names)), column, map(_length, map(load, names)))
-    found = Column(_to_vector(load(names[chosen])))
+    found = FileColumn(_to_vector(load(names[chosen])))
     for name in (names[i] for i in index_positions(names, chosen)):
         if _is_numeric(index := load(name)) and _length(index) == len(found.values):
             with contextlib.suppress(BadFile, TypeError):  # What is no array of ids says nothing.

@@ -16,12 +16,12 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 from gpusampler.formats.cells import first_true, to_index, to_numbers, to_numpy
-from gpusampler.formats.columns import Column, choose, index_positions, plain
+from gpusampler.formats.columns import FileColumn, choose, index_positions, plain
 from gpusampler.formats.errors import BadFile, listing, parsed_as, reading, show
-from gpusampler.formats.shards import order_shards
+from gpusampler.formats.shard_order import order_shards
 
 
-def read_table(path: Path, column: str | None) -> Column:
+def read_table(path: Path, column: str | None) -> FileColumn:
     """Read one column of a Parquet, Arrow or Feather file. Only that column and the indexes are decoded."""
     if path.suffix.lower() in (".parquet", ".pq"):
         with pa.OSFile(str(path)) as source, parsed_as("a Parquet file"):
@@ -45,7 +45,7 @@ def read_table(path: Path, column: str | None) -> Column:
         return _read(schema, select, column)
 
 
-def read_dataset(folder: Path, column: str | None) -> Column:
+def read_dataset(folder: Path, column: str | None) -> FileColumn:
     """Read one column of a folder that Hugging Face's `save_to_disk` wrote."""
     import datasets
 
@@ -58,17 +58,17 @@ def read_dataset(folder: Path, column: str | None) -> Column:
         return _read(dataset.data.schema, dataset.data.table.select, column)
 
 
-def read_shards(shards: list[Path], column: str | None) -> Column:
+def read_tables(shards: list[Path], column: str | None) -> FileColumn:
     """Read one column of every shard, and join them in a dtype that keeps every value."""
     shards, warnings = order_shards(shards)
-    parts: dict[Path, Column] = {}
+    parts: dict[Path, FileColumn] = {}
     for shard in shards:
         with reading(shard):
             parts[shard] = part = read_table(shard, column)
             if plain(part.name) != plain(parts[shards[0]].name):
                 raise BadFile(f"its numbers are in {show(part.name)}, unlike those of the shards before it")
     parts = {shard: part for shard, part in parts.items() if len(part.values)}
-    joined = Column(
+    joined = FileColumn(
         np.concatenate([part.values for part in parts.values()] or [np.empty(0)]), warnings=warnings
     )
     indexes: dict[str, list[NDArray[Any]]] = {}
@@ -89,7 +89,7 @@ def read_shards(shards: list[Path], column: str | None) -> Column:
     return joined
 
 
-def _read(schema: Any, select: Callable[[list[str]], Any], column: str | None) -> Column:
+def _read(schema: Any, select: Callable[[list[str]], Any], column: str | None) -> FileColumn:
     names = schema.names
     chosen = choose(names, map(_is_number, schema.types), column)
     name = names[chosen]
@@ -99,8 +99,8 @@ def _read(schema: Any, select: Callable[[list[str]], Any], column: str | None) -
     ids = [each for each in names if each in others and each != name and names.count(each) == 1]
     table = select([name, *ids])
     if not len(table):
-        return Column(np.empty(0), name=name)
-    found = Column(_values(table[name], name), {each: to_index(table[each]) for each in ids}, name=name)
+        return FileColumn(np.empty(0), name=name)
+    found = FileColumn(_values(table[name], name), {each: to_index(table[each]) for each in ids}, name=name)
     for each in listed:
         if isinstance(each, dict) and each["step"] < 0:
             found.indexes[""] = each["start"] + each["step"] * np.arange(len(table))

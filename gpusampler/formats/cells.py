@@ -1,4 +1,4 @@
-"""Cells of text to numbers: exactly, a whole column at a time, and with an error for every doubt."""
+"""Converting cells of text to numbers, exactly and a column at a time. An ambiguous cell is an error."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from gpusampler.formats.errors import BadFile, show
 
-Place = Callable[[int], str]
-"""Gives the words that locate value i in its file, such as "row 7, column 'loss'"."""
+Locator = Callable[[int], str]
+"""A function that gives the words that locate value i in its file, such as "row 7, column 'loss'"."""
 
 _PADDING = " \t\u00a0\u202f\u2009\ufeff\u200b"
 _INTEGER = r"-?[0-9]+"
@@ -61,7 +61,7 @@ def decimal_mark(cells: list[str]) -> str | None:
 
 
 def to_numbers(
-    cells: Any, place: Place, *, mark: str | None = None, semicolons: bool = False
+    cells: Any, place: Locator, *, mark: str | None = None, semicolons: bool = False
 ) -> NDArray[Any]:
     """Convert a chunked array of text to int64, uint64 or, unless all are written as integers, float64.
 
@@ -121,7 +121,7 @@ def _cast_if_certain(cells: Any, mark: str | None, semicolons: bool) -> NDArray[
 
 
 def _may_be_thousands(cells: Any) -> bool:
-    """Tell whether 512 stands beside 1.300. A writer that shortened 512.000 would have written 1.3."""
+    """Tell whether cells like 512 and 1.300 both occur. As decimals they would be 512.000, or 1.3."""
     return all(first_true(_matches(cells, p)) is not None for p in (_INTEGER, r"-?[1-9]\d{0,2}\.\d\d0"))
 
 
@@ -163,7 +163,7 @@ def _tidy(cells: Any) -> Any:
     return cells
 
 
-def _respell(cells: Any, place: Place, mark: str | None, semicolons: bool) -> Any:
+def _respell(cells: Any, place: Locator, mark: str | None, semicolons: bool) -> Any:
     """Find the one way of writing numbers that fits every cell, and rewrite them plainly."""
     misfits = {m: first_true(pc.invert(_matches(cells, _spelling(m)))) for m in ".,"}
     fitting = [m for m, row in misfits.items() if row is None]
@@ -171,7 +171,7 @@ def _respell(cells: Any, place: Place, mark: str | None, semicolons: bool) -> An
         bad = max(row for row in misfits.values() if row is not None)
         raise BadFile(f"{place(bad)}: {_fault(cells[bad].as_py())}")
     if len(fitting) == 2 and (row := first_true(_matches(cells, _TWO_READINGS))) is not None:
-        fitting = [_settle(cells, row, place, mark, semicolons)]
+        fitting = [_choose_mark(cells, row, place, mark, semicolons)]
 
     separators = "[^-+0-9a-zA-Z" + fitting[0] + "]"
     if pc.any(pc.match_substring_regex(cells, separators)).as_py():
@@ -179,7 +179,7 @@ def _respell(cells: Any, place: Place, mark: str | None, semicolons: bool) -> An
     return pc.replace_substring(cells, ",", ".") if fitting[0] == "," else cells
 
 
-def _settle(cells: Any, row: int, place: Place, mark: str | None, semicolons: bool) -> str:
+def _choose_mark(cells: Any, row: int, place: Locator, mark: str | None, semicolons: bool) -> str:
     """Return the decimal mark of a column in which every separator could also be for thousands."""
     cell = cells[row].as_py()
     found = "," if "," in cell else "."
@@ -209,12 +209,12 @@ def _fault(cell: str) -> str:
     return f"{show(cell)} is not a number"
 
 
-def _check_exact(values: NDArray[Any], cells: Any, place: Place) -> None:
+def _check_exact(values: NDArray[Any], cells: Any, place: Locator) -> None:
     """Raise if conversion to float64 changed a number that is written as an integer, or overflowed."""
     if values.dtype.kind != "f" or not (large := np.abs(values) >= 2**53).any():
         return
-    doubtful = pc.or_(_matches(cells, _INTEGER), pa.array(np.isinf(values)))
-    for row in np.flatnonzero(large & to_numpy(doubtful)).tolist():
+    may_be_rounded = pc.or_(_matches(cells, _INTEGER), pa.array(np.isinf(values)))
+    for row in np.flatnonzero(large & to_numpy(may_be_rounded)).tolist():
         cell = cells[row].as_py()
         if np.isinf(values[row]):
             if "inf" not in cell.lower():

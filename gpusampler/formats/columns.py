@@ -23,7 +23,7 @@ _STATISTIC = re.compile(rf"{TOTAL.pattern}|avg|all|count|std|min|max|median|[\d.
 
 
 @dataclass
-class Column:
+class FileColumn:
     """What a reader found.
 
     `indexes` holds, by name, the columns that say which sample each row is. Of an index that is not all
@@ -109,7 +109,7 @@ def ends_in_total(values: NDArray[Any] | torch.Tensor) -> bool:
         )
 
 
-def check_indexes(column: Column) -> Iterator[str]:
+def check_indexes(column: FileColumn) -> Iterator[str]:
     """Raise if an index shows that the rows were sorted or summed up. Yield a warning for other disorder."""
     for name, index in column.indexes.items():
         where = f"column {show(name)}" if name else "the index"

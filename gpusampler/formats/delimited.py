@@ -25,7 +25,7 @@ from gpusampler.formats.cells import (
 )
 from gpusampler.formats.columns import (
     TOTAL,
-    Column,
+    FileColumn,
     choose,
     ends_in_total,
     index_positions,
@@ -43,7 +43,7 @@ _SAVETXT = re.compile(
 )
 
 
-def read_delimited(path: Path, column: str | None) -> Column:
+def read_delimited(path: Path, column: str | None) -> FileColumn:
     """Read one column of a table, whatever its delimiter."""
     data = _spaces_to_tabs(read_text(path))
     if hint := re.match(rb'(?i)"?sep=[\t;|,]"?\n', data):  # Excel's note of the delimiter is a comment
@@ -73,7 +73,7 @@ def _spaces_to_tabs(data: bytes) -> bytes:
     return found[1] + b"\n".join([b"\t".join(names), *rows])
 
 
-def _read_unquoted(data: bytes, column: str | None) -> Column | None:
+def _read_unquoted(data: bytes, column: str | None) -> FileColumn | None:
     """Read a TSV whose writer never quotes, so that its text can hold any quotation marks, if it can be one.
 
     Each line is then a row and must have every cell, so this cannot merge rows.
@@ -85,12 +85,12 @@ def _read_unquoted(data: bytes, column: str | None) -> Column | None:
     return None
 
 
-def _read(data: bytes, layout: Layout, column: str | None, *, quoted: bool) -> tuple[Column, bool]:
+def _read(data: bytes, layout: Layout, column: str | None, *, quoted: bool) -> tuple[FileColumn, bool]:
     """Return the column, and whether any quoted cell spans lines."""
     start = layout.rows[layout.first].offset if layout.first < len(layout.rows) else len(data)
     stop = _end_of_values(data, start, layout.delimiter)
     if stop == start:
-        rows = [row for row in layout.rows if row.reach]
+        rows = [row for row in layout.rows if row.filled]
         if len(rows) > 1:
             raise BadFile(f"it holds no numbers, only text such as {show(' '.join(rows[-1].cells))}")
         raise BadFile("it holds no values")
@@ -128,10 +128,14 @@ def _read(data: bytes, layout: Layout, column: str | None, *, quoted: bool) -> t
             f"{error}; if row {layout.first + 1} is the header, {advice}", needs_column=not split
         ) from None
     _check_last_row(data, stop, layout, sample, values)
-    found = Column(values, {layout.names[i]: to_index(index) for i, index in zip(ids, indexes, strict=True)})
+    found = FileColumn(
+        values, {layout.names[i]: to_index(index) for i, index in zip(ids, indexes, strict=True)}
+    )
     if layout.header is None:
         found.warnings += _check_first_value(layout.first + 1, sample[position], position, values)
-    if column is None and (layout.has_rival_header or (layout.width == 1 and layout.rows_touching_header())):
+    if column is None and (
+        layout.has_other_header or (layout.width == 1 and layout.rows_just_above_header())
+    ):
         found.warnings.append(
             f"took row {layout.first}, {show(name)}, as the header and the text above it as a "
             f"title. Pass column={show(name)} to confirm that it is not a broken first value"
@@ -145,7 +149,7 @@ def _choose(layout: Layout, sample: list[list[str]], column: str | None) -> int:
     if layout.header is not None:
         return choose(layout.names, numeric, column)
     top = layout.rows[layout.first]
-    if len(top.cells) != layout.width and top.reach:
+    if len(top.cells) != layout.width and top.filled:
         raise BadFile(_ragged(layout.first + 1, len(top.cells), layout.width))
     refuse_column(column, f"no header names it (the first row is {show(' '.join(top.cells))})")
     if layout.width == 1:
@@ -292,7 +296,7 @@ def _check_first_value(row: int, cells: list[str], position: int, values: NDArra
 
 
 def _far_from_zero(values: NDArray[Any]) -> bool:
-    """Tell whether 0 is out of place among `values`. It is not among 1, 2, 3, nor before 100, 200, 300."""
+    """Tell whether 0 would be an outlier among `values`. It would not for 1, 2, 3 or for 100, 200, 300."""
     sizes = np.abs(values, dtype=np.float64)
     if (nearest := sizes.min()) < 10:  # small counts start at 0 too often for a warning
         return False

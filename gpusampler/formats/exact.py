@@ -36,12 +36,12 @@ def without_rounding(values: Sequence[Any], array: NDArray[Any]) -> NDArray[Any]
             raise Inexact(values.index(max(values, key=abs)), only_ints=True)
         return np.array(values, np.uint64)
     if array.dtype == np.float64:
-        doubtful: Sequence[int] = np.flatnonzero(np.abs(array) >= 2**53).tolist()
+        may_be_rounded: Sequence[int] = np.flatnonzero(np.abs(array) >= 2**53).tolist()
     elif array.dtype == object and all(isinstance(each, int | float) for each in values):
-        doubtful = range(len(values))
+        may_be_rounded = range(len(values))
     else:
         return array
-    for index in doubtful:
+    for index in may_be_rounded:
         if isinstance(values[index], int | np.integer):
             number = int(values[index])
             if number.bit_length() > 1023 or float(number) != number:

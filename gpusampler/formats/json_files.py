@@ -19,7 +19,7 @@ import pyarrow.json
 from numpy.typing import NDArray
 
 from gpusampler.formats.cells import below_rounding, mostly_numeric, to_index, to_numbers, to_numpy
-from gpusampler.formats.columns import Column, choose, index_positions, plain, refuse_column
+from gpusampler.formats.columns import FileColumn, choose, index_positions, plain, refuse_column
 from gpusampler.formats.errors import BadFile, show
 from gpusampler.formats.text import read_text, to_buffer
 
@@ -41,7 +41,7 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def read_json(path: Path, column: str | None) -> Column:
+def read_json(path: Path, column: str | None) -> FileColumn:
     """Read one field of every row, or one list of an object of lists."""
     data = read_text(path)
     if not _ONE_ARRAY.match(data) and not _ONE_OBJECT.match(data):
@@ -73,7 +73,7 @@ def _items(sequence: Any) -> list[Any]:
     return [value for _, value in sequence]
 
 
-def _read_object(document: _Object, column: str | None, *, may_be_row: bool) -> Column:
+def _read_object(document: _Object, column: str | None, *, may_be_row: bool) -> FileColumn:
     """Read an object of columns. A lone number in it is a summary, unless the object may be a row."""
     names, entries = [name for name, _ in document], [entry for _, entry in document]
     if len(names) > 1 and _is_sequence(document) and isinstance(entries[0], _Object):
@@ -85,10 +85,10 @@ def _read_object(document: _Object, column: str | None, *, may_be_row: bool) -> 
         raise BadFile(f"{show(names[chosen])} must be a list with a number for each sample, not a summary")
     values = _numbers(enumerate(_items(entries[chosen]), 1), f", field {show(names[chosen])}")
     ids = [i for i in index_positions(names, chosen) if len(lists[i]) == len(values)]
-    return Column(values, {names[i]: _index(lists[i]) for i in ids})
+    return FileColumn(values, {names[i]: _index(lists[i]) for i in ids})
 
 
-def _read_rows(rows: Iterator[tuple[int, Any]], column: str | None, lines: bytes | None = None) -> Column:
+def _read_rows(rows: Iterator[tuple[int, Any]], column: str | None, lines: bytes | None = None) -> FileColumn:
     """Read numbered rows. If they are JSON Lines, `lines` is their text."""
     sample = list(itertools.islice(rows, _SAMPLE_ROWS))
     rows = itertools.chain(sample, rows)
@@ -96,7 +96,7 @@ def _read_rows(rows: Iterator[tuple[int, Any]], column: str | None, lines: bytes
         raise BadFile("it holds no values")
     if not isinstance(sample[0][1], _Object):
         refuse_column(column, "its rows are not objects")
-        return Column(_numbers(rows, ""))
+        return FileColumn(_numbers(rows, ""))
 
     fields: dict[str, list[Any]] = {}
     for name, value in itertools.chain.from_iterable(row for _, row in sample if isinstance(row, _Object)):
@@ -110,7 +110,7 @@ def _read_rows(rows: Iterator[tuple[int, Any]], column: str | None, lines: bytes
         (number, _field(number, row, name), [dict(row).get(each) for each in ids]) for number, row in rows
     ]
     values = _numbers((row[:2] for row in kept), f", field {show(name)}")
-    return Column(values, {each: _index([row[2][i] for row in kept]) for i, each in enumerate(ids)})
+    return FileColumn(values, {each: _index([row[2][i] for row in kept]) for i, each in enumerate(ids)})
 
 
 def _numeric(samples: list[list[Any]]) -> list[bool]:
@@ -121,7 +121,9 @@ def _numeric(samples: list[list[Any]]) -> list[bool]:
     return [mostly_numeric([value for value in values if isinstance(value, str)]) for values in samples]
 
 
-def _read_with_arrow(data: bytes, name: str, ids: list[str], fields: dict[str, list[Any]]) -> Column | None:
+def _read_with_arrow(
+    data: bytes, name: str, ids: list[str], fields: dict[str, list[Any]]
+) -> FileColumn | None:
     if re.search(rb"\n[ \t]*null", data):  # older Arrow crashes if such a row starts one of its blocks
         return None
     types = {each: pa.float64() if isinstance(fields[each][0], _Number) else pa.string() for each in ids}
@@ -135,7 +137,7 @@ def _read_with_arrow(data: bytes, name: str, ids: list[str], fields: dict[str, l
             continue
         if table[name].null_count or not len(table) or not below_rounding(values := to_numpy(table[name])):
             return None
-        return Column(values, {each: to_index(table[each]) for each in ids})
+        return FileColumn(values, {each: to_index(table[each]) for each in ids})
     return None
 
 

@@ -13,42 +13,42 @@ from collections.abc import Container
 from gpusampler.formats.cells import is_missing, looks_numeric, mostly_numeric
 from gpusampler.formats.columns import plain
 from gpusampler.formats.errors import BadFile, show
-from gpusampler.formats.rows import MOST_COLUMNS, Row, sample_rows
+from gpusampler.formats.rows import MOST_COLUMNS, TextRow, sample_rows
 
 NO_DELIMITER = "\x1f"  # that of a single column: Arrow needs some character
 _DELIMITERS = "\t;|,"  # the earliest wins a tie, since commas can be decimal
-_SPOILT_NUMBER = re.compile(r"^\W?\d|[\s=:~]\W?\d[\d.,]*\W*$")  # such as "1.5x" and "about 1.5"
+_BROKEN_NUMBER = re.compile(r"^\W?\d|[\s=:~]\W?\d[\d.,]*\W*$")  # such as "1.5x" and "about 1.5"
 
 
 class Layout:
     """One reading of a table's first `rows`.
 
     `rows[first:]` are values, each of `width` cells. `header` is the position of the header, or None.
-    Rows that start at an offset in `barred` cannot be a header unless they name `column`.
+    Rows that start at an offset in `not_headers` cannot be a header unless they name `column`.
     """
 
     def __init__(
-        self, delimiter: str, rows: list[Row], column: str | None, barred: Container[int] = ()
+        self, delimiter: str, rows: list[TextRow], column: str | None, not_headers: Container[int] = ()
     ) -> None:
         self.delimiter, self.rows = delimiter, rows
-        split = [row for row in rows if len(row.cells) > 1 and row.reach and not row.is_comment]
+        split = [row for row in rows if len(row.cells) > 1 and row.filled and not row.is_comment]
         split = [row for row in split if row.has_number] or split
         widths = Counter(len(row.cells) for row in split)
         self.width = max(widths, key=lambda width: (widths[width], width), default=1)
         # Rows may end in a delimiter that the header lacks, or the other way round.
-        self._reach = max((row.reach for row in split if len(row.cells) == self.width), default=1)
+        self._filled = max((row.filled for row in split if len(row.cells) == self.width), default=1)
         self._numbers_start = next((i for i, row in enumerate(rows) if self._holds_values(row)), len(rows))
 
         named = None if column is None else self._named_header(column)
         self._is_named = named is not None
-        self._candidates = [] if self._is_named else self._possible_headers(barred)
+        self._candidates = [] if self._is_named else self._possible_headers(not_headers)
         self.header = self._likely_header() if named is None else named
         if self.header is None:
             self.first = next((i for i, row in enumerate(rows) if not row.is_comment), len(rows))
         else:
             self.first = self.header + 1
-        fits = [self._holds_values(row) for row in rows[self.first :] if row.reach]
-        self.merit = (self._is_named, sum(fits) + (self.header is not None), -fits.count(False))
+        fits = [self._holds_values(row) for row in rows[self.first :] if row.filled]
+        self.score = (self._is_named, sum(fits) + (self.header is not None), -fits.count(False))
 
     @property
     def names(self) -> list[str]:
@@ -61,28 +61,28 @@ class Layout:
         body = [row.cells for row in self.rows[start:] if len(row.cells) == self.width]
         return [[cells[i] for cells in body] for i in range(self.width)]
 
-    def _holds_values(self, row: Row) -> bool:
+    def _holds_values(self, row: TextRow) -> bool:
         return len(row.cells) == self.width and row.has_number and not row.is_comment
 
-    def _fits(self, row: Row) -> bool:
-        return len(row.cells) >= self._reach and 0 < row.reach <= self.width
+    def _fits(self, row: TextRow) -> bool:
+        return len(row.cells) >= self._filled and 0 < row.filled <= self.width
 
     def _named_header(self, column: str) -> int | None:
         rows = self.rows[: self._numbers_start + 1] if looks_numeric(column) else self.rows
         wanted = plain(column)
         found = [i for i, row in enumerate(rows) if self._fits(row) and wanted in map(plain, row.names)]
-        return min(found, key=lambda i: (rows[i].reach < self._reach, rows[i].is_comment), default=None)
+        return min(found, key=lambda i: (rows[i].filled < self._filled, rows[i].is_comment), default=None)
 
-    def _possible_headers(self, barred: Container[int]) -> list[int]:
+    def _possible_headers(self, not_headers: Container[int]) -> list[int]:
         rows, start = self.rows, self._numbers_start
         numeric = [mostly_numeric(cells) for cells in self.columns(start)]
 
-        def could_be_header(row: Row) -> bool:
+        def could_be_header(row: TextRow) -> bool:
             broken = any(
-                cell and (is_missing(cell) or _SPOILT_NUMBER.search(cell[:80])) for cell in row.cells
+                cell and (is_missing(cell) or _BROKEN_NUMBER.search(cell[:80])) for cell in row.cells
             )
             names_numbers = any(name and is_numeric for name, is_numeric in zip(row.names, numeric))  # noqa: B905
-            fits = self._fits(row) and row.offset not in barred
+            fits = self._fits(row) and row.offset not in not_headers
             return fits and not broken and (names_numbers or not any(numeric))
 
         return [i for i, row in enumerate(rows[:start]) if could_be_header(row)]
@@ -90,7 +90,7 @@ class Layout:
     def _likely_header(self) -> int | None:
         rows = self.rows
         found = [i for i in self._candidates if not rows[i].is_comment]
-        if self._numbers_its_columns() and not any(rows[i].reach >= self._reach for i in found):
+        if self._numbers_its_columns() and not any(rows[i].filled >= self._filled for i in found):
             return self._numbers_start
         found = found or self._candidates[-1:]
         if not found:
@@ -109,18 +109,18 @@ class Layout:
         return cells == ["", *numbers[:-1]]
 
     @property
-    def has_rival_header(self) -> bool:
+    def has_other_header(self) -> bool:
         """Tell whether a row that was skipped as a title would do as the header too."""
         above = [self.rows[i] for i in self._candidates if i < (self.header or 0)]
-        return any(row.reach >= self._reach and not row.is_comment for row in above)
+        return any(row.filled >= self._filled and not row.is_comment for row in above)
 
-    def _is_title(self, row: Row) -> bool:
-        return row.reach < self._reach if self._reach > 1 else len(row.cells[0].split()) > 1
+    def _is_title(self, row: TextRow) -> bool:
+        return row.filled < self._filled if self._filled > 1 else len(row.cells[0].split()) > 1
 
     def _paragraph_start(self, position: int) -> int:
-        return next((i + 1 for i in reversed(range(position)) if not self.rows[i].reach), 0)
+        return next((i + 1 for i in reversed(range(position)) if not self.rows[i].filled), 0)
 
-    def rows_touching_header(self) -> list[Row]:
+    def rows_just_above_header(self) -> list[TextRow]:
         """The skipped rows, comments aside, that no empty row separates from the header."""
         header = self.header or 0
         return [row for row in self.rows[self._paragraph_start(header) : header] if not row.is_comment]
@@ -128,17 +128,17 @@ class Layout:
     def check_skipped_rows(self) -> None:
         """Raise if a row that is not read could be one of values."""
         self._check_comments()
-        touching = self.rows_touching_header()
+        just_above = self.rows_just_above_header()
         for number, row in enumerate(self.rows[: self.header or 0], 1):
-            only_numbers = row.reach and all(looks_numeric(cell) for cell in row.cells if cell)
-            if only_numbers or (row in touching and self._holds_values(row) and row.reach >= self._reach):
+            only_numbers = row.filled and all(looks_numeric(cell) for cell in row.cells if cell)
+            if only_numbers or (row in just_above and self._holds_values(row) and row.filled >= self._filled):
                 raise BadFile(
                     f"row {self.first} ({show(' '.join(self.names))}) is text among numbers: it cannot be "
                     f"the header, since row {number} above it holds values"
                 )
 
     def _check_comments(self) -> None:
-        """With no header below it, "# Intro,0.5" is as likely a sample whose text starts with "#"."""
+        """Raise if a comment such as "# Intro,0.5", with no header below it, could as well be a sample."""
         numeric = [i for i, cells in enumerate(self.columns(self.first)) if mostly_numeric(cells)]
         if self._is_named or 0 in numeric:
             return
@@ -155,10 +155,10 @@ class Layout:
 def sniff(data: bytes, column: str | None, *, quoted: bool) -> Layout:
     """Return the reading of `data` that finds `column`, and then explains the most rows."""
     layouts = [Layout(d, sample_rows(data, d, quoted=quoted), column) for d in _DELIMITERS]
-    split = {row.offset for layout in layouts for row in layout.rows if row.reach > 1}
+    split = {row.offset for layout in layouts for row in layout.rows if row.filled > 1}
     layouts = [layout for layout in layouts if layout.width > 1]
     layouts.append(Layout(NO_DELIMITER, sample_rows(data, NO_DELIMITER, quoted=quoted), column, split))
-    layout = max(layouts, key=lambda layout: layout.merit)
+    layout = max(layouts, key=lambda layout: layout.score)
     if layout.width > MOST_COLUMNS:
         raise BadFile(f"its rows have more than {MOST_COLUMNS} cells; a metric has one row a sample")
     layout.check_skipped_rows()

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from gpusampler.formats.arrays import check_shape, read_npy, read_npz, read_pt, read_safetensors
-from gpusampler.formats.columns import Column, check_indexes, choose
+from gpusampler.formats.columns import FileColumn, check_indexes, choose
 from gpusampler.formats.errors import BadFile, listing, reading
 from gpusampler.formats.folder import file_name, is_analysis_folder, metric_file, read_manifest
 from gpusampler.formats.indexed import READY, IndexedFile, indexed_exists, read_sizes
@@ -64,7 +64,7 @@ def load_metric(path: str | os.PathLike[str], column: str | None = None) -> torc
     return torch.from_numpy(values)
 
 
-def _read(path: Path, column: str | None) -> Column:
+def _read(path: Path, column: str | None) -> FileColumn:
     if path.is_dir():
         return _read_folder(path, column)
     start = b""
@@ -76,7 +76,7 @@ def _read(path: Path, column: str | None) -> Column:
     if path.suffix == ".bin" and start.startswith(b"PK\3\4") and not indexed_exists(path):
         return read_pt(path, column)  # Hugging Face gives this suffix to files of torch.save
     if path.suffix in (".bin", ".idx") or (not path.exists() and indexed_exists(path)):
-        return Column(_read_indexed(path, column))
+        return FileColumn(_read_indexed(path, column))
     if not path.exists():
         raise FileNotFoundError(f"{path}: no such file or folder")
     if not path.is_file():
@@ -112,8 +112,8 @@ def _require(path: Path, *modules: str, package: str = "'gpusampler[tables]'") -
             raise ImportError(f"{path}: reading it needs {module}; run pip install {package}")
 
 
-def _read_npy(path: Path, column: str | None) -> Column:
-    """Read a `.npy`. If it is a metric of the analysis in its folder, that analysis must vouch for it."""
+def _read_npy(path: Path, column: str | None) -> FileColumn:
+    """Read a `.npy`. If it is a metric of an analysis, check it against that folder's manifest."""
     manifest = read_manifest(path.parent) if is_analysis_folder(path.parent) else None
     for name in manifest.kinds if manifest else ():
         if file_name(name) == path.name:
@@ -121,7 +121,7 @@ def _read_npy(path: Path, column: str | None) -> Column:
     return read_npy(path, column)
 
 
-def _read_folder(folder: Path, column: str | None) -> Column:
+def _read_folder(folder: Path, column: str | None) -> FileColumn:
     if is_analysis_folder(folder):
         return read_npy(metric_file(folder, column), None)
     if any(all((folder / name).is_file() for name in names) for names in _SAVED_DATASET):
@@ -137,9 +137,9 @@ def _read_folder(folder: Path, column: str | None) -> Column:
             if nested := [path.name for path in entries if any(path.glob(f"*{shards[0].suffix}"))]:
                 raise BadFile(f"it has more shards in {listing(nested)}, so the order of the rows is unknown")
             _require(folder, "pyarrow")
-            from gpusampler.formats.arrow import read_shards
+            from gpusampler.formats.arrow import read_tables
 
-            return read_shards(shards, column)
+            return read_tables(shards, column)
 
     pairs = {path for below in ("", "*/") for path in folder.glob(f"{below}*{_PER_SAMPLE}.idx")}
     for ready in (*folder.glob(READY), *folder.glob(f"*/{READY}")):  # A killed reduce leaves its index here.
@@ -149,7 +149,7 @@ def _read_folder(folder: Path, column: str | None) -> Column:
     if final := sorted(path for path in pairs if path.stem == path.resolve().parent.name + _PER_SAMPLE):
         names = [path.stem.removesuffix(_PER_SAMPLE) for path in final]
         with reading(path := final[choose(names, [True] * len(final), column)]):
-            return Column(_read_indexed(path, None))
+            return FileColumn(_read_indexed(path, None))
     raise BadFile(
         "a folder must hold the output of analyze, DeepSpeed's analyzer or save_to_disk, or else shards; "
         f"found {listing([path.name for path in entries])}"

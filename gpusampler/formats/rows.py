@@ -13,14 +13,14 @@ _SAMPLE_BYTES = 1 << 17
 _FEWEST_ROWS = 12  # sampled even if they are long
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     """A row as a spreadsheet shows it: a quoted cell can span lines. Its cells have no padding."""
 
     offset: int
     cells: list[str]
 
     @property
-    def reach(self) -> int:
+    def filled(self) -> int:
         """The number of cells up to the last that is not empty."""
         return max((i + 1 for i, cell in enumerate(self.cells) if cell), default=0)
 
@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
     @property
     def is_comment(self) -> bool:
-        """Tell "# seed, 5" and "#loss" from the values "#N/A" and "#tag,5"."""
+        """Whether it is a comment, as "# seed, 5" and "#loss" are. "#N/A" and "#tag,5" are values."""
         first = self.cells[0]
         if not first.startswith("#") or is_missing(first):
             return False
@@ -44,14 +44,14 @@ class Row(NamedTuple):
         return [self.cells[0].removeprefix("#").strip(), *self.cells[1:]]
 
 
-def sample_rows(data: bytes, delimiter: str, *, quoted: bool) -> list[Row]:
+def sample_rows(data: bytes, delimiter: str, *, quoted: bool) -> list[TextRow]:
     """Split the first rows of `data` as Arrow will. The csv module has a global limit on a cell's length."""
     rest = b"([^\n" + re.escape(delimiter.encode()) + b"]*)"
     cell = re.compile((rb'(?:"([^"]*(?:""[^"]*)*)"?)?' if quoted else b"()") + rest)
-    rows: list[Row] = []
+    rows: list[TextRow] = []
     position = 0
     while position < len(data) and len(rows) < (_SAMPLE_ROWS if position < _SAMPLE_BYTES else _FEWEST_ROWS):
-        row = Row(position, [])
+        row = TextRow(position, [])
         while not row.cells or data[position - 1 : position] not in (b"\n", b""):
             if len(row.cells) > MOST_COLUMNS:
                 position = data.find(b"\n", position) + 1 or len(data)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpusampler.backends.base import Array
 from gpusampler.previews import plots, text
-from gpusampler.previews.run import plural
+from gpusampler.previews.text import plural
 from gpusampler.streams.blend.forecast import Forecast
 
 _HEAVY = 4  # laps for each of the run's epochs

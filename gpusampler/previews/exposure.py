@@ -1,7 +1,7 @@
 """How often each sample will be drawn, from the windows' quotas or from the weights.
 
-Members of a cluster fare alike, so the work is O(clusters) a stage and one pass over the ids,
-however long the run is. Partitions draw independently: their views add up and their misses multiply.
+All members of a cluster have the same chances, so the work is O(clusters) a stage and one pass over the ids,
+however long the run is. Partitions draw independently: views add up, and the chances of none multiply.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from gpusampler.streams.windows import Window
 _RARE = 1e-4  # below this chance a draw, exp(-views) is within 2e-5 of the chance of never being drawn
 
 
-class Span(NamedTuple):
-    """A stage, and the positions that it serves."""
+class StageSpan(NamedTuple):
+    """A stage, and the positions of the stream that are drawn from it."""
 
     stage: Stage
     start: int
@@ -31,23 +31,23 @@ class Span(NamedTuple):
 class Exposure(NamedTuple):
     """Each sample's expected views and its chance of none, and how many samples are in no pool.
 
-    `by_chance` is why the number never seen is only an expectation, and empty if it is exact.
+    `why_inexact` is why the number never seen is only an expectation, and empty if it is exact.
     """
 
     views: Array
     never: Array
     left_out: int
-    by_chance: str
+    why_inexact: str
 
 
-def spans_of(stream: CurriculumStream, positions: int) -> list[Span]:
+def spans_of(stream: CurriculumStream, positions: int) -> list[StageSpan]:
     """Return the stages that the first `positions` of a stream go through."""
     starts = [start for stage in stream.stages if (start := stage.step * stream.layout.step_size) < positions]
-    return list(map(Span, stream.stages, starts, [*starts[1:], positions]))
+    return list(map(StageSpan, stream.stages, starts, [*starts[1:], positions]))
 
 
-def expose(
-    stream: CurriculumStream, spans: Sequence[Span], n: int, seed: int, weights: Array | None
+def exposure_of(
+    stream: CurriculumStream, spans: Sequence[StageSpan], n: int, seed: int, weights: Array | None
 ) -> Exposure:
     """Return the exposure of the `n` samples of a stream on the CPU."""
     partitions = [list(group) for _, group in itertools.groupby(spans, lambda span: span.stage.partition)]
@@ -65,12 +65,12 @@ def expose(
             own_never *= never[ids]
         views[ids], never[ids], admitted[ids] = own_views, own_never, True
     if weights is not None:
-        by_chance = "weighted draws are independent"
+        why_inexact = "weighted draws are independent"
     elif len(partitions) > 1:
-        by_chance = "the pool is shuffled afresh when samples leave it"
+        why_inexact = "the pool is shuffled afresh when samples leave it"
     else:
-        by_chance = "" if exact else "the run ends part of the way through a shuffle"
-    return Exposure(views, never, n - int(np.count_nonzero(admitted)), by_chance)
+        why_inexact = "" if exact else "the run ends part of the way through a shuffle"
+    return Exposure(views, never, n - int(np.count_nonzero(admitted)), why_inexact)
 
 
 def _samples(stream: CurriculumStream, stage: Stage) -> tuple[Array, Array]:
@@ -80,12 +80,14 @@ def _samples(stream: CurriculumStream, stage: Stage) -> tuple[Array, Array]:
     return ids, np.diff(stage.bounds)
 
 
-def _by_cluster(stream: CurriculumStream, served: Sequence[Span], seed: int) -> tuple[Array, Array, bool]:
+def _by_cluster(
+    stream: CurriculumStream, served: Sequence[StageSpan], seed: int
+) -> tuple[Array, Array, bool]:
     """Return the mean views of each cluster, the share of it never seen, and whether that is exact."""
     last, epoch = served[-1], stream.layout.step_size * stream.layout.steps_per_epoch
     sizes = np.diff(last.stage.bounds)
     passes, drawn = np.zeros(len(sizes)), np.zeros(len(sizes), np.int64)
-    # Up to its last piece, what a stage did not give by quota it gave in whole windows.
+    # Before the last epoch or stage, the positions that no quota explains were whole passes over the pool.
     piece = max(last.start, (last.stop - 1) // epoch * epoch)
     for stage, start, stop in [*served[:-1], last._replace(stop=piece)]:
         if start < stop:
@@ -97,12 +99,12 @@ def _by_cluster(stream: CurriculumStream, served: Sequence[Span], seed: int) -> 
     exact = True
     for window in stream.windows.cover(seed, piece, last.stop):
         exact = window.stop <= last.stop
-        given, unseen = _through(window, min(window.stop, last.stop) - window.start, sizes, unseen)
+        given, unseen = _views_in_window(window, min(window.stop, last.stop) - window.start, sizes, unseen)
         views += given
     return views, unseen / sizes, exact or not unseen.any()
 
 
-def _through(window: Window, length: int, sizes: Array, unseen: Array) -> tuple[Array | float, Array]:
+def _views_in_window(window: Window, length: int, sizes: Array, unseen: Array) -> tuple[Array | float, Array]:
     """Return the views that a window's first `length` positions give, and how many members stay unseen."""
     if window.ends is None:
         passes = length / window.stage.size
@@ -114,7 +116,7 @@ def _through(window: Window, length: int, sizes: Array, unseen: Array) -> tuple[
     return reached * quotas / sizes, (unseen - reached * fresh) * (1 - reached * (quotas - fresh) / sizes)
 
 
-def _by_weight(served: Sequence[Span], weights: Array) -> tuple[Array, Array]:
+def _by_weight(served: Sequence[StageSpan], weights: Array) -> tuple[Array, Array]:
     """Return the views and the chance of none for a partition's weights, given in the order of its ids."""
     if weights.max() > 2.0**960:  # their sum could overflow
         weights = weights * 2.0**-64

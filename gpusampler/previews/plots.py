@@ -14,8 +14,8 @@ import numpy as np
 from gpusampler.checks import Number
 from gpusampler.formats.atomic import atomic_write
 from gpusampler.previews import text
+from gpusampler.previews.forecast import CurriculumForecast
 from gpusampler.previews.profiles import Curve, Profile, plottable
-from gpusampler.previews.run import Run
 
 _FORMATS = (".png", ".svg", ".pdf")
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
@@ -62,7 +62,7 @@ def save(draw: Callable[[], Any], path: str | os.PathLike[str]) -> None:
         draw().savefig(file, format=target.suffix.lower()[1:], dpi=100)
 
 
-def figure(run: Run) -> Any:
+def figure(run: CurriculumForecast) -> Any:
     """Return a row for each metric, above one for the run as a whole."""
     from matplotlib.figure import Figure
 
@@ -109,7 +109,9 @@ def step_axis(axes: Any, first: int, end: int) -> None:
     count_ticks(axes.xaxis)
 
 
-def _by_step(axes: Any, run: Run, steps: list[int], values: Sequence[Number], colour: str) -> None:
+def _by_step(
+    axes: Any, run: CurriculumForecast, steps: list[int], values: Sequence[Number], colour: str
+) -> None:
     end = run.first_step + run.steps
     heights = plottable(np.array([*values, values[-1]], np.float64))
     axes.step([*steps, end], heights, where="post", color=colour)
@@ -137,7 +139,7 @@ def _exposure(views: Any, never: Any, profile: Profile, n: int, colour: str) -> 
     return views.stairs([band.views / band.size for band in bands], edges, **style)
 
 
-def _label_exposure(views: Any, never: Any, run: Run) -> None:
+def _label_exposure(views: Any, never: Any, run: CurriculumForecast) -> None:
     mean = run.draws / run.samples
     views.axhline(mean, color="#888888", linestyle="--", linewidth=1)
     views.set(title="Views of a sample", ylabel="views (dashed: the mean)")

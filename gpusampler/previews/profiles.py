@@ -22,7 +22,7 @@ _PLOTTABLE = 1e150
 
 
 class Band(NamedTuple):
-    """Places `start` to `stop` in the order of values, with their views and unseen samples added up."""
+    """Samples `start` to `stop` in order of value, their total views, and how many of them go unseen."""
 
     start: int
     stop: int
@@ -69,7 +69,7 @@ class Profile(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """A metric, and its difficulty from each of some steps on. One that filters nothing has no profile."""
+    """A metric has `difficulties[i]` from `steps[i]` on. One that filters no samples has no `profile`."""
 
     name: str
     by: str
@@ -86,7 +86,7 @@ def changes_in(schedule: Schedule, steps: int) -> tuple[list[int], list[Number]]
 
 
 def steps_needed(schedules: Iterable[Schedule], steps_per_epoch: int) -> int:
-    """Return whole epochs' steps, enough to finish every ramp and to use every table's last entry."""
+    """Return the steps in the fewest whole epochs that take every schedule to its last difficulty."""
     ends = (step + isinstance(each, Discrete) for each in schedules for step, _ in each._changes())
     return max(1, -(-max(ends) // steps_per_epoch)) * steps_per_epoch
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from gpusampler import checks
 from gpusampler.arrays import as_vector
 from gpusampler.previews import blends, plots, text
-from gpusampler.previews.exposure import Exposure, expose, spans_of
+from gpusampler.previews.exposure import Exposure, exposure_of, spans_of
+from gpusampler.previews.forecast import CurriculumForecast
 from gpusampler.previews.profiles import Curve, Profile, changes_in, on_host, steps_needed
-from gpusampler.previews.run import Run
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.samplers.curriculum import CurriculumSampler
 from gpusampler.samplers.data import DataSampler
@@ -27,14 +27,14 @@ from gpusampler.streams.blend.forecast import Forecast
 class Preview:
     """What `preview` found. Print it for a report."""
 
-    def __init__(self, run: Run | Forecast) -> None:
+    def __init__(self, run: CurriculumForecast | Forecast) -> None:
         self._run = run
 
     @property
     def steps(self) -> int:
         """How many steps the preview covers."""
         run = self._run
-        return run.steps if isinstance(run, Run) else run.steps[-1] - run.steps[0]
+        return run.steps[-1] - run.steps[0] if isinstance(run, Forecast) else run.steps
 
     @property
     def views(self) -> Tensor:
@@ -49,23 +49,24 @@ class Preview:
     @property
     def exact(self) -> bool:
         """Whether `never.sum()` is just the number that the sampler will miss, and not an expectation."""
-        return not self._exposure("exact").by_chance
+        return not self._exposure("exact").why_inexact
 
     @property
     def warnings(self) -> list[str]:
         """What the report warns of: pools or sources that repeat heavily."""
-        return list(self._run.warnings() if isinstance(self._run, Run) else blends.warnings(self._run))
+        run = self._run
+        return list(blends.warnings(run) if isinstance(run, Forecast) else text.warnings(run))
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the preview into a `.png`, `.svg` or `.pdf` file. Needs the `plot` extra."""
         run = self._run
-        plots.save(lambda: plots.figure(run) if isinstance(run, Run) else blends.figure(run), path)
+        plots.save(lambda: blends.figure(run) if isinstance(run, Forecast) else plots.figure(run), path)
 
     def __repr__(self) -> str:
-        return text.report(self._run) if isinstance(self._run, Run) else blends.report(self._run)
+        return blends.report(self._run) if isinstance(self._run, Forecast) else text.report(self._run)
 
     def _exposure(self, name: str) -> Exposure:
-        if not isinstance(self._run, Run):
+        if isinstance(self._run, Forecast):
             raise TypeError(
                 f"the preview of a DataSampler has no {name}, since it follows whole sources; "
                 "ask the sampler's stats(step) for a source's laps, or steps_of(index, stop) for one sample"
@@ -127,12 +128,14 @@ def preview(
         steps = steps_needed(schedules.values(), sampler.steps_per_epoch)
     steps = checks.integer("steps", steps, 1, MAX_POSITION // step_size)
     spans = spans_of(stream, steps * step_size)
-    exposure = expose(stream, spans, sampler._n, sampler.seed, None if weights is None else on_host(weights))
+    exposure = exposure_of(
+        stream, spans, sampler._n, sampler.seed, None if weights is None else on_host(weights)
+    )
     curves = []
     for name, metric in named.items():
         schedule, profile = schedules[name], Profile.of(metric._values, exposure)
         curves.append(Curve(name, metric._by, schedule._identity(), *changes_in(schedule, steps), profile))
-    return Preview(Run(step_size, spans, curves, exposure))
+    return Preview(CurriculumForecast(step_size, spans, curves, exposure))
 
 
 def _fixed(name: str, metric: Metric) -> Schedule:

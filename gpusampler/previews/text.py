@@ -1,4 +1,4 @@
-"""A preview as text."""
+"""The preview of a curriculum as text, and the ways of writing numbers that all previews share."""
 
 from __future__ import annotations
 
@@ -7,35 +7,50 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpusampler.checks import Number
+from gpusampler.previews.forecast import CurriculumForecast
 from gpusampler.previews.profiles import Curve, Profile
-from gpusampler.previews.run import Run, plural
 
 _ROWS = 5
 _BARS = " .:-=+*#%@"  # ASCII, so that any terminal or log file takes it
 _WIDTH = 100
+_SMALL = 10  # a pool is small at a tenth of the samples, and overworked at ten times the mean views
 
 
-def report(run: Run) -> str:
-    parts = [[headline(run), *_never(run)], _pace(run)]
+def report(run: CurriculumForecast) -> str:
+    parts = [[headline(run), *_never(run)], _schedule_table(run)]
     parts += [list(_metric(curve, curve.profile, run.samples)) for curve in run.curves if curve.profile]
-    return paragraphs(parts, run.warnings())
+    return paragraphs(parts, warnings(run))
 
 
-def paragraphs(parts: list[list[str]], warnings: Iterable[str]) -> str:
-    warned = [textwrap.wrap(f"Warning: {warning}.", _WIDTH) for warning in warnings]
-    return "\n\n".join("\n".join(lines) for lines in parts + warned)
+def warnings(run: CurriculumForecast) -> Iterator[str]:
+    smallest = min(run.spans, key=lambda span: span.stage.size)
+    found = f"the pool has {plural(smallest.stage.size, 'sample')} at step {run.step_of(smallest.start):,}"
+    if smallest.stage.size < run.global_batch:
+        yield f"{found}, fewer than the global batch of {run.global_batch:,}, so a step holds duplicates"
+    small = [span for span in run.spans if span.stage.size * _SMALL <= run.samples]
+    passes = sum((span.stop - span.start) / span.stage.size for span in small)
+    if passes >= _SMALL * max(1, run.draws / run.samples):
+        yield (
+            f"{found} and repeats heavily: the run goes through it {passes:,.0f} times while it holds "
+            "at most a tenth of the data. Start from a higher difficulty, or raise it sooner"
+        )
 
 
-def headline(run: Run) -> str:
+def paragraphs(parts: list[list[str]], warned: Iterable[str]) -> str:
+    wrapped = [textwrap.wrap(f"Warning: {warning}.", _WIDTH) for warning in warned]
+    return "\n\n".join("\n".join(lines) for lines in parts + wrapped)
+
+
+def headline(run: CurriculumForecast) -> str:
     return (
         f"{plural(run.samples, 'sample')}, {plural(run.steps, 'step')} of {run.global_batch:,}: "
         f"{views(run.draws / run.samples)} views a sample on average"
     )
 
 
-def never_seen(run: Run) -> str:
+def never_seen(run: CurriculumForecast) -> str:
     never = float(run.exposure.never.sum())
-    about = "about " if run.exposure.by_chance else ""
+    about = "about " if run.exposure.why_inexact else ""
     return f"Never seen: {about}{plural(round(never), 'sample')} ({percent(never / run.samples)})"
 
 
@@ -44,14 +59,14 @@ def label(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def _never(run: Run) -> Iterator[str]:
+def _never(run: CurriculumForecast) -> Iterator[str]:
     left_out = run.exposure.left_out
     yield never_seen(run) + (f", of which {left_out:,} in no step's pool" if left_out else "")
-    if run.exposure.by_chance:
-        yield f"That is an expectation, as {run.exposure.by_chance}."
+    if run.exposure.why_inexact:
+        yield f"That is an expectation, as {run.exposure.why_inexact}."
 
 
-def _pace(run: Run) -> list[str]:
+def _schedule_table(run: CurriculumForecast) -> list[str]:
     changes = sorted({step for curve in run.curves for step in curve.steps})
     last = run.first_step + run.steps - 1
     steps = changes
@@ -96,6 +111,10 @@ def _metric(curve: Curve, profile: Profile, n: int) -> Iterator[str]:
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return ["  " + "   ".join(map(str.rjust, row, widths)) for row in [header, *rows]]
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def number(value: Number) -> str:

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from gpusampler.formats import load_metric
-
-from .helpers import refusal
+from tests.formats.helpers import refusal
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from gpusampler.formats import load_metric
-
-from .helpers import index_bytes
+from tests.formats.helpers import index_bytes
 
 ROUNDS = int(os.environ.get("GPUSAMPLER_FUZZ_ROUNDS", "250"))
 VALUES = [3, 14, 15, 92, 65]

@@ -11,8 +11,7 @@ import torch
 
 from gpusampler.formats import load_metric
 from gpusampler.formats.indexed import IndexedFile, replace_pairs, write_indexed
-
-from .helpers import index_bytes, refusal
+from tests.formats.helpers import index_bytes, refusal
 
 INTEGERS = [np.uint8, np.int8, np.int16, np.int32, np.int64, np.uint16, np.uint32, np.uint64]
 OLD, NEW = [[1], [2, 3]], [[4, 5], [6]]

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from gpusampler.formats import load_metric
-
-from .helpers import refusal
+from tests.formats.helpers import refusal
 
 pd = pytest.importorskip("pandas")
 pytest.importorskip("pyarrow")

@@ -6,8 +6,7 @@ import pytest
 
 from gpusampler.formats import load_metric
 from gpusampler.formats.folder import Manifest, write_manifest, write_result
-
-from .helpers import refusal
+from tests.formats.helpers import refusal
 
 
 def analysis(folder, *, finished, **metrics):

@@ -3,8 +3,7 @@
 import pytest
 
 from gpusampler.formats import load_metric
-
-from .helpers import refusal
+from tests.formats.helpers import refusal
 
 pytest.importorskip("pyarrow")
 pytest.importorskip("charset_normalizer")
