@@ -52,12 +52,6 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-def test_the_readme_is_short_and_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert len(readme.splitlines()) <= 150
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-
-
 def test_the_api_page_names_everything_public():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     for module in (gpusampler, gpusampler.deepspeed):

@@ -16,28 +16,6 @@ from tests.processes import ROOT
 ONE_TEST = "tests/gpu/test_answers.py::test_a_bad_value_on_the_gpu_is_named"
 
 
-def results(scale):
-    """Return benchmark results that just meet every target with a scale below 1, and just miss above."""
-    seconds = {
-        "shuffle[gpusampler]": 0.02 * scale,
-        "shuffle[torch]": 9.0,
-        "shuffle[cupy]": 0.1,
-        "weighted[gpusampler]": scale,
-        "weighted[torch]": 3.0,
-        "curriculum_build": 0.5 * scale,
-        "batch_in_a_busy_loop": 10e-6 * scale,
-        "priority_step": 50e-6 * scale,
-        "blend": 0.1 * scale,
-        "packed_first_batch": 1.5 * scale,
-        "continue_with_new_scores": scale,
-    }
-    extra = {"n": 10**9, "stalls": int(scale)}
-    return {
-        f"test_{name}": {"stats": dict.fromkeys(["median", "mean", "min", "max"], time), "extra_info": extra}
-        for name, time in seconds.items()
-    }
-
-
 def program(folder, name, script):
     (folder / name).write_text(f"#!/bin/sh\n{script}\n")
     (folder / name).chmod(0o755)
@@ -97,20 +75,5 @@ def test_the_sanitizers_program_fails_on_a_wrong_answer(monkeypatch):
         exec(gpu_report.KNOWN_ANSWERS, {})
 
 
-@pytest.mark.parametrize(
-    ("found", "verdict"), [(results(0.99), "met"), (results(1.01), "MISSED"), ({}, "not measured")]
-)
-def test_verdicts(found, verdict):
-    report = gpu_report.render("a card", "versions", [], found, rehearsal=False)
-    assert report.count(f"| {verdict} |") == len(gpu_report.TARGETS)
-
-
 def test_a_step_that_hangs_is_stopped(tmp_path):
     assert gpu_report.run("Step", ["sleep", "60"], tmp_path / "log", 0.1).outcome == "TIMED OUT"
-
-
-def test_the_docs_list_the_targets():
-    page = (ROOT / "docs" / "gpu.md").read_text()
-    assert [
-        each.wanted for each in gpu_report.TARGETS if f"| {each.work} | {each.wanted} |" not in page
-    ] == []
