@@ -122,7 +122,7 @@ def preview(
         seed=seed,
         device="cpu",
     )
-    stream = sampler._scheduled.placement.stream
+    stream = sampler._stream()
     step_size = stream.layout.step_size
     if steps is None:
         steps = steps_needed(schedules.values(), sampler.steps_per_epoch)

@@ -77,6 +77,13 @@ class Control:
             self.take_back(ahead)
         return self._cursor.lead(start)
 
+    def take_the_lead(self) -> None:
+        """Let a new loader keep the time from where the sampler is, though not past a batch only peeked at."""
+        peeked = self._cursor.peeked_at()
+        self.lead(peeked or self.reached())
+        if peeked:
+            self.take_back(1)
+
     def leader(self) -> tuple[Place, Deliveries]:
         """Return the latest `lead`, which a seek or a load replaces, and bring the sampler back to it."""
         return self._cursor.leader()

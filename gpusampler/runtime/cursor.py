@@ -51,9 +51,13 @@ class Pass:
         return iterator
 
     @property
-    def place(self) -> Place:
+    def handed(self) -> int:
         total, iterator = self._block
-        handed = total - operator.length_hint(iterator)
+        return total - operator.length_hint(iterator)
+
+    @property
+    def place(self) -> Place:
+        handed = self.handed
         if self.exhausted or handed >= self._rounds:
             return self.start._replace(position=self._length)
         return self.start._replace(position=self.start.position + handed * self._stride)
@@ -104,6 +108,13 @@ class Cursor:
             start = self.selected()
             steered = self._steered or self._loaded_steered or self._led
             return self._current.place if self._current else start, steered
+
+    def peeked_at(self) -> Place | None:
+        """Return where the latest pass began, if it was left after one item."""
+        with self._lock:
+            self._settle()
+            latest = self._current
+            return latest.start if latest and latest.handed == 1 and not latest.exhausted else None
 
     @property
     def ahead(self) -> int:

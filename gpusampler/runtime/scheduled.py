@@ -80,6 +80,10 @@ class ScheduledSampler(FixedBatchSampler, Generic[S]):
         """Go to a step, counted from 0 across epochs. Nothing before it is drawn."""
         self._seek(step)
 
+    def _stream(self) -> S:
+        """Return the stream, for a preview of a sampler that no other thread has."""
+        return self._scheduled.placement.stream
+
     def _layout(self, timeline: Timeline, *, unseen_first: bool = False) -> StepLayout:
         return StepLayout(self._batch.size, self._steps_per_epoch, timeline.feedback, unseen_first)
 

@@ -1,9 +1,10 @@
-"""Notices when Accelerate shards a sampler's indices, which are one rank's share already."""
+"""Keeps frameworks from sharding or replacing a sampler, whose indices are one rank's share already."""
 
 from __future__ import annotations
 
 import sys
 import traceback
+from typing import Any
 
 _SHARDERS = {"BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher"}
 
@@ -23,3 +24,16 @@ def refuse_second_sharding(world_size: int) -> None:
                 f"rank's share already, so training would see only 1/{ways} of the data. Give a "
                 "gpusampler.Loader to accelerator.prepare; with a Trainer, use gpusampler.prepare_trainer"
             )
+
+
+class DropLast:
+    """A batch sampler's `drop_last`, which everyone but Lightning can read.
+
+    Lightning takes the attribute as leave to rebuild the batch sampler around a sampler of its own, in which
+    the order and the rank would be lost. Without it, `predict` uses ours as it is.
+    """
+
+    def __get__(self, owner: Any, kind: type | None = None) -> bool:
+        if sys._getframe(1).f_code.co_name == "_dataloader_init_kwargs_resolve_sampler":
+            raise AttributeError("drop_last")
+        return getattr(owner, "_drop_last", False)

@@ -17,6 +17,7 @@ from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.readahead import Items
 from gpusampler.runtime.sampler import BaseSampler, check_seed
+from gpusampler.runtime.sharding import DropLast
 from gpusampler.streams.base import MAX_POSITION
 
 
@@ -26,7 +27,8 @@ class SteppedSampler(BaseSampler, Sampler[list[int]]):
     With a stride of 1, positions count batches, which then may be of any size.
     """
 
-    # It has no `drop_last`, since Lightning takes that as leave to rebuild it around a sampler of its own.
+    drop_last = DropLast()
+    """Batches are always full, so there is never anything to drop."""
 
     def __init__(self, ranks: Ranks, seed: int, steps_per_epoch: int, accumulation: int, stride: int) -> None:
         self._steps_per_epoch, self._accumulation, self._stride = steps_per_epoch, accumulation, stride

@@ -16,6 +16,7 @@ from gpusampler.batching.grouped import Grouped
 from gpusampler.batching.rule import Rule
 from gpusampler.checks import Number
 from gpusampler.runtime import state as states
+from gpusampler.runtime.control import Control
 from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.placement import Device, Placement
@@ -317,4 +318,4 @@ def _sampler_and_place(old: Any) -> tuple[DataSampler, Place]:
         raise TypeError(
             f"old must be a DataSampler, a Loader over one, or its state; found {type(sampler).__name__}"
         )
-    return sampler, place or sampler._cursor.saved()[0]
+    return sampler, place or Control(sampler).reached()

@@ -20,6 +20,7 @@ from gpusampler.runtime.placement import Device, Placement
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.readahead import EvenDraw, Items, read_ahead
 from gpusampler.runtime.sampler import BaseSampler, check_seed
+from gpusampler.runtime.sharding import DropLast
 from gpusampler.streams.base import MAX_POSITION, MAX_SAMPLES, RankSlice
 from gpusampler.streams.columns import UserArray
 from gpusampler.streams.order import IndexStream, Order
@@ -239,7 +240,7 @@ class DistributedDeterministicSampler(IndexSampler):
 class Batched(Sampler[list[int]]):
     """An index sampler's indices in batches, for `DataLoader(batch_sampler=...)`."""
 
-    # It has no `drop_last`, since Lightning takes that as leave to rebuild it around a sampler of its own.
+    drop_last = DropLast()
 
     def __init__(self, sampler: IndexSampler, batch_size: int, drop_last: bool) -> None:
         self.sampler = sampler

@@ -39,7 +39,7 @@ class Progress:
         self._pass: _Pass | None = None
         self._peeks = self._epochs_finished = 0
         self._epoch_asked: int | None = 0  # by `set_epoch`, before the first pass
-        self.control.lead(self.control.reached())
+        self.control.take_the_lead()
 
     @property
     def place(self) -> Place:

@@ -164,6 +164,13 @@ def test_embed_shuffle(backend, shuffle_last):
     assert list(pickle.loads(pickle.dumps(wrapper))) == list(DistributedRandomSampler(30, seed=7))
 
 
+def test_drop_last_can_be_read_and_set():
+    batches = DistributedRandomSampler(10).batched(4)
+    assert (batches.drop_last, len(batches)) == (False, 3)
+    batches.drop_last = True
+    assert (batches.drop_last, len(list(batches))) == (True, 2)
+
+
 def test_embed_shuffle_keeps_seeds_apart(backend):
     wrappers = [embed_shuffle(DistributedRandomSampler(30, seed=seed)) for seed in range(4)]
     assert len({tuple(wrapper) for wrapper in wrappers for _ in range(4)}) == 16

@@ -14,8 +14,9 @@ import torch
 from torch.utils.data import ChainDataset, DataLoader
 
 from gpusampler import DistributedDeterministicSampler, DistributedRandomSampler, Loader, PrioritySampler
+from gpusampler.runtime.control import Control
 from tests.processes import ROOT
-from tests.samplers.support import flat, take
+from tests.samplers.support import STEPPED, flat, take
 from tests.trainers.runs import (
     BATCHES,
     EACH_SETUP,
@@ -378,3 +379,14 @@ def test_importing_gpusampler_and_using_a_loader_loads_no_framework():
     subprocess.run(
         [sys.executable, "-c", f"{code}; assert not {frameworks} & sys.modules.keys()"], cwd=ROOT, check=True
     )
+
+
+@pytest.mark.parametrize("kind", STEPPED)
+def test_a_peek_at_the_sampler_costs_the_loader_no_batch(kind):
+    """Or a rank that prints a batch would run a step ahead of the others."""
+    expected, peeked, used = list(STEPPED[kind]()), STEPPED[kind](), STEPPED[kind]()
+    next(iter(peeked))
+    take(used, 2)
+    dataset = range(Control(used).samples)
+    assert list(Loader(dataset, peeked, collate_fn=list)) == expected
+    assert list(Loader(dataset, used, collate_fn=list)) == expected[2:]
