@@ -78,7 +78,7 @@ class Control:
         return self._cursor.lead(start)
 
     def take_the_lead(self) -> None:
-        """Let a new loader keep the time from where the sampler is, though not past a batch only peeked at."""
+        """Let a new loader keep the time from where the sampler is, less a batch that was only peeked at."""
         peeked = self._cursor.peeked_at()
         self.lead(peeked or self.reached())
         if peeked:
