@@ -15,6 +15,8 @@ def weights_row(
     step: int, given: Any, names: Sequence[Any] | None, sizes: Sequence[int]
 ) -> tuple[Number, ...]:
     """Check the weights that hold from a step on. `names` is None if the sources have none."""
+    if _are_plainly_right(given, sizes):
+        return tuple(map(abs, given))  # which makes -0.0 plain
     label = f"weights at step {step}" if step else "weights"
     if len(sizes) == 1 and isinstance(given, int | float):
         given = [given]
@@ -31,6 +33,13 @@ def weights_row(
     if not any(weights):
         raise ValueError(f"{label} must have a positive entry; found only zeros")
     return tuple(weight + 0 for weight in weights)
+
+
+def _are_plainly_right(given: Any, sizes: Sequence[int]) -> bool:
+    """Return whether they are a list that needs no conversion, as each row of a state's history is."""
+    if type(given) is not list or len(given) != len(sizes) or set(map(type, given)) not in ({float}, {int}):
+        return False
+    return min(given) >= 0 and 0 < sum(given) < 2**63 and all(sizes)  # a NaN shows in the sum
 
 
 def _in_order(label: str, given: Any, names: Sequence[Any] | None, count: int) -> Any:

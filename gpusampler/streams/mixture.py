@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gpusampler.backends import Backend
+from gpusampler.backends.base import Array
 from gpusampler.checks import Number
 from gpusampler.streams.columns import Loading, UserArray
 from gpusampler.streams.order import Order
@@ -68,9 +69,9 @@ class _MixtureStream(StagedStream):
         return []
 
     def _add_stages(self, changes: Sequence[Change]) -> None:
-        for step, weights in changes:
-            sums = list(itertools.accumulate(shares(weights, self._temperature)))
-            self.stages.append(Stage(step, self._sources, len(sums), np.array(sums, object)))
+        table = _share_table([weights for _, weights in changes], self._temperature).cumsum(axis=1)
+        for (step, _), sums in zip(changes, table, strict=True):
+            self.stages.append(Stage(step, self._sources, len(sums), sums))
 
     def ids(self, partition: Partition) -> Tensor | None:
         return self._ids
@@ -95,6 +96,17 @@ def shares(weights: Sequence[Number], temperature: Number) -> list[int]:
         return max(1, int(exact.scaleb(exact.exp(exact.divide(logarithm, heat)), _DIGITS)))
 
     return [share(weight) if weight else 0 for weight in weights]
+
+
+def _share_table(rows: Sequence[Sequence[Number]], temperature: Number) -> Array:
+    """Return Python ints in the proportions of `shares`, for many rows of weights at once."""
+    weights = np.array(rows, np.float64)
+    if temperature != 1 or weights.max() >= 2**53:  # from where a double may not hold an int
+        return np.array([shares(row, temperature) for row in rows], object)
+    fractions, exponents = np.frexp(weights)
+    significands = (fractions * 2**53).astype(np.int64).astype(object)
+    table: Array = significands << (exponents - exponents.min(axis=1, keepdims=True))
+    return table
 
 
 def count_classes(labels: Tensor) -> tuple[list[Number], list[int]]:

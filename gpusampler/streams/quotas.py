@@ -12,6 +12,7 @@ steps would add up. So the epoch is rounded once, and its draws are dealt to its
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,8 @@ def quota_ends(
 
     `shares` are running sums too, of ints of any size. `key` is 64 random bits.
     """
+    if periods == 1:
+        return window_ends(shares, length, window_offset(int(shares[-1]), key, first_period, per_epoch))
     epoch, start = divmod(first_period, per_epoch)
     ends = np.zeros(len(shares), np.int64)
     while periods:
@@ -37,6 +40,37 @@ def quota_ends(
         ends += rounded if stop - start == per_epoch else _dealt(rounded, key, per_epoch, start, stop)
         epoch, start, periods = epoch + epochs, 0, periods - epochs * (stop - start)
     return ends
+
+
+def window_ends(shares: Array, length: Any, offset: Any) -> Array:
+    """Return `quota_ends` for one window; or for many, given rows of Python ints and columns of the rest."""
+    if shares.dtype != object and int(shares[-1]) * (length + 1) >= 2**63:
+        shares = shares.astype(object)
+    ends: Array = shares * length
+    ends += offset
+    ends //= shares[..., -1:]
+    return ends.astype(np.int64, copy=False)
+
+
+def window_offset(total: Any, key: Any, period: Any, per_epoch: int) -> Any:
+    """Return the shift of one window's shares, on the scale of their total, that rounds and deals at once.
+
+    `total` and `key` are ints, or arrays of Python ints with an int64 array of periods.
+    """
+    step, seat, seats = period % per_epoch, 0, per_epoch
+    for bit in range((per_epoch - 1).bit_length()):
+        even = (seats + 1) // 2
+        odd = step >= even
+        step, seat, seats = step - odd * even, seat + odd * (1 << bit), even - odd * (seats % 2)
+    turn = ((key * per_epoch >> 64) - 1 - seat) % per_epoch
+    return total * (turn << _BITS | (key + _reversed(period // per_epoch)) % 2**_BITS) // (per_epoch << _BITS)
+
+
+def _reversed(epoch: Any) -> Any:
+    """Return the low 32 bits of an int, or of each in an array, in reverse order."""
+    for width, mask in ((16, 0xFFFF), (8, 0xFF00FF), (4, 0xF0F0F0F), (2, 0x33333333), (1, 0x55555555)):
+        epoch = (epoch & mask) << width | epoch >> width & mask
+    return epoch
 
 
 def _rounded(shares: Array, length: int, key: int, first_epoch: int, epochs: int) -> Array:
@@ -55,7 +89,7 @@ def _rounded(shares: Array, length: int, key: int, first_epoch: int, epochs: int
         if k >= _BITS:
             ends += fraction << (k - _BITS)
         else:
-            offset = key + int(f"{epoch % 2**_BITS:0{_BITS}b}"[::-1], 2)
+            offset = key + _reversed(epoch)
             ends += (fraction + offset % (1 << (_BITS - k))) >> (_BITS - k)
         epoch += 1 << k
     return ends

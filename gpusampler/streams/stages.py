@@ -45,6 +45,14 @@ class Stage(NamedTuple):
     def size(self) -> int:
         return int(self.partition.bounds[self.clusters])
 
+    @property
+    def running_shares(self) -> Array:
+        return self.partition.bounds[1 : self.clusters + 1] if self.shares is None else self.shares
+
+    def short(self, length: int) -> int:
+        """Return how much of `length` whole windows leave over. Given shares allow no whole windows."""
+        return length % self.size if self.shares is None else length
+
 
 def stage_index(stages: Sequence[Stage], step: int) -> int:
     return bisect.bisect_right(stages, step, key=operator.itemgetter(0)) - 1

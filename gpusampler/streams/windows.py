@@ -21,7 +21,11 @@ from gpusampler.streams.base import Purpose, RankSlice, random_bits
 from gpusampler.streams.guides import upload_guided
 from gpusampler.streams.quota_parts import QuotaParts
 from gpusampler.streams.quotas import quota_ends
+from gpusampler.streams.seeking import draws_by_quota
 from gpusampler.streams.stages import Stage, stage_index
+
+_FEW_STAGES = 16  # to pass fewer than this one by one is quicker
+_STAGES_AT_ONCE = 4096
 
 
 class StepLayout(NamedTuple):
@@ -133,13 +137,16 @@ class Windows:
         latest = self._latest
         if latest and latest[1].seed == seed and latest[0][0].start <= position < latest[1].position:
             return latest
-        partition = self._stages[stage_index(self._stages, position // self._step_size)].partition
+        target = stage_index(self._stages, position // self._step_size)
+        partition = self._stages[target].partition
         partition_start = self._start(partition.first_stage)
         if latest and latest[1].seed == seed and partition_start < latest[1].position <= position:
             ledger = latest[1]
         else:
             nothing = np.zeros(0, np.int64)
             ledger = _Ledger(seed, partition_start, partition.first_stage, nothing, nothing)
+        while not self._unseen_first and target - ledger.stage > _FEW_STAGES:
+            ledger = self._pass_stages(ledger, min(target, ledger.stage + _STAGES_AT_ONCE))
         while True:
             ledger = self._enter(ledger)
             stage_stop = self._start(ledger.stage + 1) if ledger.stage + 1 < len(self._stages) else 2**64
@@ -169,11 +176,20 @@ class Windows:
 
     def _skip(self, ledger: _Ledger, periods: int) -> _Ledger:
         """Pass over whole periods of one stage at once."""
-        short = self._short(ledger, self._period)
+        short = self._stages[ledger.stage].short(self._period)
         drawn = (
             ledger.drawn + _steps(self._quota_ends(ledger, short, periods=periods)) if short else ledger.drawn
         )
         return ledger._replace(position=ledger.position + periods * self._period, drawn=drawn)
+
+    def _pass_stages(self, ledger: _Ledger, stop: int) -> _Ledger:
+        """Go to where stage number `stop` begins, as `_skip` and `_cut` would, but make no windows."""
+        stages = self._stages[ledger.stage : stop + 1]
+        drawn = draws_by_quota(
+            stages, ledger.seed, ledger.position, self._step_size, self._period, self._periods_per_epoch
+        )
+        drawn[: len(ledger.drawn)] += ledger.drawn
+        return ledger._replace(position=self._start(stop), stage=stop - 1, drawn=drawn)
 
     def _cut(self, ledger: _Ledger, stop: int) -> tuple[list[Window], _Ledger]:
         """Return the windows of the piece that ends at `stop`, and the ledger after it."""
@@ -198,7 +214,7 @@ class Windows:
                 ends = self._quota_ends(ledger, length, shares=unseen.cumsum())
                 add(length, ends, drawn)
                 drawn, unseen = drawn + _steps(ends), unseen - _steps(ends)
-        short = self._short(ledger, stop - start)
+        short = stage.short(stop - start)
         add(stop - start - short)
         if short:
             ends = self._quota_ends(ledger, short)
@@ -206,17 +222,11 @@ class Windows:
             drawn = drawn + _steps(ends)
         return windows, _Ledger(ledger.seed, stop, ledger.stage, drawn, unseen)
 
-    def _short(self, ledger: _Ledger, length: int) -> int:
-        """Return how much of `length` whole windows leave over. Given shares allow no whole windows."""
-        stage = self._stages[ledger.stage]
-        return length % stage.size if stage.shares is None else length
-
     def _quota_ends(
         self, ledger: _Ledger, length: int, *, shares: Array | None = None, periods: int = 1
     ) -> Array:
-        stage = self._stages[ledger.stage]
         if shares is None:
-            shares = stage.bounds[1:] if stage.shares is None else stage.shares
+            shares = self._stages[ledger.stage].running_shares
         key, _ = random_bits(ledger.seed, Purpose.QUOTA.domain(), self._start(ledger.stage))
         first = ledger.position // self._period
         return quota_ends(shares, length, key, first, periods, per_epoch=self._periods_per_epoch)
