@@ -30,6 +30,7 @@
   X(fill_rows, FillRows)         \
   X(draw_windows, DrawWindows)   \
   X(scale_weights, ScaleWeights) \
+  X(find_bounds, FindBounds)     \
   X(draw_weighted, DrawWeighted) \
   X(claim_leaves, ClaimLeaves)   \
   X(write_leaves, WriteLeaves)   \

@@ -39,3 +39,24 @@ struct Guide {
     bisect(slot, left, lanes, [&](u64 i, int lane) { return entries[i] < x[lane]; });
   }
 };
+
+// out[g] = bounds[g] of a guide from 1 to `high` into n entries, of which the last is at least `high`.
+struct FindBounds {
+  u64* out;
+  const i64* entries;
+  u64 n;
+  u64 high;
+  u64 shift;
+
+  template <int L> INLINE void run(u64 first, int lanes) const {
+    // Only the first and the last lane search. One pass over the entries between them finds the rest.
+    u64 ends[2] = {0, 0}, left[2] = {n - 1, n - 1}, bound[L];
+    bisect(ends, left, L == 1 ? 1 : 2, [&](u64 i, int end) {
+      return (u64)entries[i] < smaller(((first + end * (lanes - 1)) << shift) + 1, high);
+    });
+    u64 least = ends[L > 1];
+    EACH_LANE bound[lane] = least;
+    for (u64 i = least; i-- > ends[0];) bound[(((u64)entries[i] - 1) >> shift) - first] = i;
+    for (int lane = lanes; lane--;) out[first + lane] = least = smaller(least, bound[lane]);
+  }
+};

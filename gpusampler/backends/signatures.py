@@ -21,6 +21,7 @@ MaybeLongs = Annotated[Tensor | None, torch.int64]
 Bytes = Annotated[Tensor, torch.uint8]
 MaybeBytes = Annotated[Tensor | None, torch.uint8]
 Shorts = Annotated[Tensor, torch.int16]
+MaybeShorts = Annotated[Tensor | None, torch.int16]
 Doubles = Annotated[Tensor, torch.float64]
 
 MASK = 2**64 - 1
@@ -331,6 +332,14 @@ class ScaleWeights(NamedTuple):
     power: int
 
 
+class FindBounds(NamedTuple):
+    out: Longs
+    entries: Longs
+    n: int
+    high: int
+    shift: int
+
+
 class DrawWeighted(NamedTuple):
     out: Longs
     rank_slice: RankSlice
@@ -339,6 +348,7 @@ class DrawWeighted(NamedTuple):
     sums: Guide
     total: int
     order: Ids
+    digits: MaybeShorts = None
 
 
 class ClaimLeaves(NamedTuple):
@@ -395,6 +405,7 @@ Kernel = (
     | FillRows
     | DrawWindows
     | ScaleWeights
+    | FindBounds
     | DrawWeighted
     | ClaimLeaves
     | WriteLeaves

@@ -230,10 +230,19 @@ def scale_weights(t: Trial) -> Results:
 
 
 @_case
+def find_bounds(t: Trial) -> Results:
+    sums = (t.random.integers(0, 2**50, N) * t.random.integers(0, 2, N)).cumsum()
+    yield t.run(sig.FindBounds(t.zeros(), t.put(sums), N, int(sums[-1]), 48)).out
+
+
+@_case
 def draw_weighted(t: Trial) -> Results:
-    sums = t.random.integers(0, 2**50, N).cumsum()
-    total, order = int(sums[-1]), sig.Ids.of(t.ints(0, 2**60))
-    yield t.run(sig.DrawWeighted(t.zeros(), _SLICE, _SEED, _DOMAIN, t.guide(total, sums), total, order)).out
+    """With so coarse a guide, some draws have the digit of a sum."""
+    sums = t.random.integers(0, 2**50, 8 * N).cumsum()
+    total, order = int(sums[-1]), sig.Ids.of(t.put(t.random.integers(0, 2**60, 8 * N)))
+    guide = t.guide(total - 1, sums - 1)._replace(entries=t.put(sums), low=1, high=total)
+    for short in (None, t.put(np.pad((sums - 1 >> guide.shift - 16).astype(np.int16), (0, 32)))):
+        yield t.run(sig.DrawWeighted(t.zeros(), _SLICE, _SEED, _DOMAIN, guide, total, order, short)).out
 
 
 @_case

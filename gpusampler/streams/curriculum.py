@@ -118,9 +118,9 @@ class WeightedCurriculumStream(CurriculumStream):
         if built is None or built[0] != index:
             self._built = built = None
             stage, power, total = self.stages[index], self._powers[index], self._scales[index][1]
-            table = WeightTable.build(
-                self.backend, self._values(stage), stage.size, power, total, spacing=256
-            )
+            scaled = self.backend.empty(stage.size)
+            weighted.scale_weights(self.backend, self._values(stage), stage.size, power, scaled)
+            table = WeightTable.build(self.backend, scaled, total, spacing=256)
             self._built = built = index, table
         return built[1]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from gpusampler.backends import Backend
@@ -16,6 +16,7 @@ from gpusampler.streams.columns import Column, Loading, UserArray
 from gpusampler.streams.order import IndexStream, Order
 
 _SUM_BITS = 62
+_SPARE_DIGITS = 32
 
 
 def scale_weights(backend: Backend, weights: sig.Values, n: int, power: int, out: Tensor | None) -> Tensor:
@@ -26,38 +27,47 @@ def scale_weights(backend: Backend, weights: sig.Values, n: int, power: int, out
     return totals
 
 
-def choose_scale(backend: Backend, weights: sig.Values, n: int, most: int) -> tuple[int, int]:
+def choose_scale(
+    backend: Backend, weights: sig.Values, n: int, most: int, out: Tensor | None = None
+) -> tuple[int, int]:
     """Return a power at which the scaled weights add up to 62 bits, and that sum. Waits for the device.
 
-    `most` is the key of the largest weight, which must be positive.
+    `most` is the key of the largest weight, which must be positive. `out` gets the scaled weights.
     """
     bits_of_most = (most >> 52) - 1022 if most >> 52 else most.bit_length() - 1074
     power = _SUM_BITS - n.bit_length() - bits_of_most
+    total = int(scale_weights(backend, weights, n, power, None).sum())
     while True:
-        total = int(scale_weights(backend, weights, n, power, None).sum())
+        power += _SUM_BITS - total.bit_length()
+        total = int(scale_weights(backend, weights, n, power, out).sum())
         if total.bit_length() == _SUM_BITS:
             return power, total
-        power += _SUM_BITS - total.bit_length()
 
 
 class WeightTable(NamedTuple):
     """Running sums of scaled weights, and a guide into them. It serves any prefix of them too."""
 
     sums: sig.Guide
+    digits: Tensor | None = None
 
     @classmethod
-    def build(
-        cls, backend: Backend, weights: sig.Values, n: int, power: int, total: int, *, spacing: int
-    ) -> WeightTable:
-        """`total` is the sum at this power, and `spacing` the fewest weights for each guide entry."""
-        sums = backend.empty(n)
-        scale_weights(backend, weights, n, power, sums)
+    def build(cls, backend: Backend, sums: Tensor, total: int, *, spacing: int) -> WeightTable:
+        """Turn scaled weights into their sums, in place. `spacing` is the fewest for each guide entry."""
         backend.accumulate(sums)
-        shift = (total // max(1, n // spacing)).bit_length()
-        marks = backend.empty(((total - 1) >> shift) + 2)
-        backend.launch(sig.Positions(marks, RankSlice(0, 1, 1 << shift).for_kernel()), marks.numel())
-        marks[-1:].copy_(backend.upload(np.array([total - 1])))
-        return cls(sig.Guide(sums, backend.search(sums, marks), 1, total, shift))
+        shift = (total // max(1, len(sums) // spacing)).bit_length()
+        bounds = backend.empty(((total - 1) >> shift) + 2)
+        backend.launch(sig.FindBounds(bounds, sums, len(sums), total, shift), len(bounds), work=len(sums))
+        return cls(sig.Guide(sums, bounds, 1, total, shift))
+
+    def with_digits(self, backend: Backend) -> WeightTable:
+        """Return a table that takes 2 more bytes a weight, and whose draws touch less memory."""
+        sums = self.sums.entries
+        assert sums is not None
+        digits = backend.zeros(len(sums) + _SPARE_DIGITS, torch.int16)
+        backend.launch(
+            sig.Digits(digits, sig.Values.of(sums), 1, sig.MASK, self.sums.shift - 16, 16), len(sums)
+        )
+        return self._replace(digits=digits)
 
     def fill(
         self,
@@ -72,7 +82,7 @@ class WeightTable(NamedTuple):
         """Draw from the prefix whose scaled weights add up to `total`."""
         domain = Purpose.WEIGHTED.domain(epoch)
         kernel = sig.DrawWeighted(
-            out, rank_slice.for_kernel(), seed, domain, self.sums, total, sig.Ids.of(order)
+            out, rank_slice.for_kernel(), seed, domain, self.sums, total, sig.Ids.of(order), self.digits
         )
         backend.launch(kernel, out.numel(), work=4 * out.numel())
 
@@ -87,6 +97,10 @@ class WeightedOrder(Order[IndexStream]):
     def arrays(self) -> Sequence[UserArray]:
         return [self.weights]
 
+    @property
+    def bytes_a_sample(self) -> int:
+        return 11
+
     def bind(self, loading: Loading) -> IndexStream:
         return _WeightedStream(loading.backend, loading.column(self.weights))
 
@@ -94,8 +108,10 @@ class WeightedOrder(Order[IndexStream]):
 class _WeightedStream:
     def __init__(self, backend: Backend, weights: Column) -> None:
         self.backend = backend
-        power, self._total = choose_scale(backend, weights.values, weights.n, weights.most)
-        self._table = WeightTable.build(backend, weights.values, weights.n, power, self._total, spacing=8)
+        scaled = backend.empty(weights.n)
+        _, self._total = choose_scale(backend, weights.values, weights.n, weights.most, scaled)
+        spacing = 8 if weights.n < 1 << 25 else 16  # so that the guide to 10^8 weights fits a GPU's cache
+        self._table = WeightTable.build(backend, scaled, self._total, spacing=spacing).with_digits(backend)
 
     def fill(self, out: Tensor, seed: int, epoch: int, rank_slice: RankSlice) -> None:
         self._table.fill(self.backend, out, seed, epoch, rank_slice, self._total, None)

@@ -52,7 +52,13 @@ def scale_weights(k: sig.ScaleWeights, _worker: slice) -> None:
     raw_array(k.totals)[0] = total & sig.MASK
 
 
+def find_bounds(k: sig.FindBounds, items: slice) -> None:
+    marks = np.minimum((common.numbers(items) << u64(k.shift)) + u64(1), u64(k.high))
+    k.out.numpy()[items] = np.searchsorted(k.entries.numpy(), marks.view(np.int64))
+
+
 def draw_weighted(k: sig.DrawWeighted, items: slice) -> None:
+    """The digits only save time, so this goes by the sums."""
     bits, _ = common.random_bits(k.seed, k.domain, common.locate(k.rank_slice, items))
     x = common.multiply_high(bits, u64(k.total)).view(np.int64)
     slot = common.find(k.sums, x + 1)
