@@ -52,19 +52,19 @@ def native_backend() -> Backend | str:
 
 def cpu_backend() -> Backend:
     """Return the best backend for the CPU that GPUSAMPLER_BACKEND allows."""
-    if forced() != "numpy":
+    if (name := forced()) != "numpy":
         native = native_backend()
         if isinstance(native, Backend):
             return native
-        if forced() == "native":
+        if name == "native":
             raise ValueError(f"GPUSAMPLER_BACKEND is native, but {native}")
     return NumpyBackend()
 
 
 def cuda_obstacle() -> str | None:
     """Return what rules out the CUDA backend, as far as can be told without starting CUDA."""
-    if forced() in ("native", "numpy"):
-        return f"GPUSAMPLER_BACKEND is {forced()}"
+    if (name := forced()) in ("native", "numpy"):
+        return f"GPUSAMPLER_BACKEND is {name}"
     if forks.cuda_is_lost():
         return "this process was forked from one that had used CUDA"
     if torch.cuda.device_count() == 0:
@@ -90,13 +90,15 @@ def cuda_backend(index: int | None = None) -> Backend | str:
 
 def default_backend(index: int | None = None) -> Backend:
     """Return the CUDA backend if it can run, and else the CPU's, with one warning if a GPU lies idle."""
+    if not forks.cuda_is_lost() and torch.cuda.device_count() == 0 and forced() != "cuda":
+        return cpu_backend()
     cuda = cuda_backend(index)
     if isinstance(cuda, Backend):
         return cuda
     if not forks.cuda_is_lost():
         if forced() == "cuda":
             raise ValueError(f"GPUSAMPLER_BACKEND is cuda, but {cuda}")
-        if forced() is None and torch.cuda.device_count() > 0:
+        if forced() is None:
             _warn_once(f"gpusampler draws the same indices on the CPU, because {cuda}")
     return cpu_backend()
 

@@ -23,6 +23,7 @@ _NUMPY_TYPES = {
     torch.int64: np.int64,
     torch.float64: np.float64,
 }
+_AS_IS = contextlib.nullcontext()
 _SIGNED_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -39,6 +40,8 @@ class Backend(ABC):
     device: torch.device
     largest_block: int
     """How many indices to read ahead at most."""
+    queues_work = False
+    """Whether a launch returns before its work is done, so that it pays to launch early."""
 
     @abstractmethod
     def launch(self, kernel: Kernel, count: int, *, work: int | None = None) -> None:
@@ -100,6 +103,10 @@ class Backend(ABC):
         """Return where a tensor holds a value. Waits for the device."""
         return (tensor == value).nonzero().view(-1)
 
+    def has_zero(self, tensor: Tensor) -> bool:
+        """Return whether any entry of a tensor of ints is 0. Waits for the device."""
+        return not tensor.all().item()
+
     def take(self, tensor: Tensor) -> Tensor:
         """Return a tensor on the device, copied only if it is elsewhere."""
         return tensor if tensor.device == self.device else self.copy(tensor)
@@ -145,11 +152,14 @@ class HostBackend(Backend):
     def places_of(self, tensor: Tensor, value: int) -> Tensor:
         return torch.from_numpy(np.flatnonzero(tensor.numpy() == value))
 
+    def has_zero(self, tensor: Tensor) -> bool:
+        return not raw_array(tensor).min()
+
     def sorted_ids(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(np.sort(raw_array(ids)).astype(np.int64))
 
     def aside(self, *, after_caller: bool = False) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+        return _AS_IS
 
     def send_to_host(self, indices: Tensor) -> Callable[[], Array]:
         return indices.numpy

@@ -16,6 +16,8 @@ from gpusampler.backends.base import Array, Backend
 
 OPTIONS = ("--std=c++17", "--fmad=false")
 BLOCK = 256
+SMALL_BLOCK, SMALL_LAUNCH = 32, 1 << 15
+"""A launch of fewer items gets blocks of one warp, which spread it over all multiprocessors."""
 MAX_BLOCKS = 1 << 16
 MAX_WORKERS = 1 << 17
 MAX_SERIAL_ROWS = 1 << 9
@@ -41,6 +43,7 @@ class CudaBackend(Backend):
 
     name = "cuda"
     largest_block = 1 << 19
+    queues_work = True
 
     def __init__(self, device: torch.device) -> None:
         import cupy
@@ -61,10 +64,11 @@ class CudaBackend(Backend):
             return
         packed = signatures.pack(kernel, self.device)
         by_value = np.frombuffer(packed, dtype=f"V{len(packed)}")  # CuPy passes a size-1 array as a struct
-        grid = min(-(-count // BLOCK), MAX_BLOCKS)
+        block = min(SMALL_BLOCK, BLOCK) if count < SMALL_LAUNCH else BLOCK
+        grid = min(-(-count // block), MAX_BLOCKS)
         with torch.cuda.device(self.device), self._cupy.cuda.Device(self.device.index):
             stream = RawStream(torch.cuda.current_stream(self.device).cuda_stream)
-            self._functions[type(kernel)]((grid,), (BLOCK,), (by_value, np.uint64(count)), stream=stream)
+            self._functions[type(kernel)]((grid,), (block,), (by_value, np.uint64(count)), stream=stream)
 
     def workers(self, n: int) -> int:
         return min(-(-n // 16), MAX_WORKERS)

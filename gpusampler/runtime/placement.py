@@ -78,13 +78,15 @@ class Placement(Generic[S]):
         return self._seen[name][1]
 
     def _cuda_input(self) -> torch.device | None:
-        arrays = self._origin.arrays if isinstance(self._origin, Order) else []
-        return next((array.data.device for array in arrays if array.data.is_cuda), None)
+        for array in self._origin.arrays if isinstance(self._origin, Order) else ():
+            if array.data.is_cuda:
+                return array.data.device
+        return None
 
     def _undecided(self) -> bool:
         """Whether it is the current CUDA device, which `torch.cuda.set_device` may yet change."""
         open_choice = self._wanted in (None, torch.device("cuda"))
-        return open_choice and self._cuda_input() is None and backends.cuda_obstacle() is None
+        return open_choice and backends.cuda_obstacle() is None and self._cuda_input() is None
 
     def _inherited_index(self) -> int | None:
         """Return the builder's device in a new thread or process, which would else start on device 0."""
@@ -114,12 +116,14 @@ class Placement(Generic[S]):
                 "this sampler's data is on a GPU, which a forked process cannot use; start the process "
                 'with "spawn", or build the sampler with device="cpu"'
             )
-        with torch.inference_mode(False), self._after_callers_work(backend):
+        ordinary = (
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+        )
+        with ordinary, self._after_callers_work(backend):
             if isinstance(origin, HostSnapshot):
                 stream = origin.restore(backend)
             else:
-                with _explaining_memory(backend, origin):
-                    stream = origin.bind(Loading(backend, self._seen))
+                stream = _bind_or_explain(origin, Loading(backend, self._seen))
         on_gpu = backend.device.type == "cuda"
         if on_gpu:
             forks.keep_in_children(stream)
@@ -161,10 +165,11 @@ class Placement(Generic[S]):
         vars(self).update(state, _generation=forks.generation, _builder=threading.get_ident())
 
 
-@contextlib.contextmanager
-def _explaining_memory(backend: Backend, order: Order[Any]) -> Iterator[None]:
+def _bind_or_explain(order: Order[S], loading: Loading) -> S:
+    """Bind an order. If memory runs out, say how much it needs."""
+    backend = loading.backend
     try:
-        yield
+        return order.bind(loading)
     except (torch.cuda.OutOfMemoryError, MemoryError) as error:
         if not order.arrays:
             raise

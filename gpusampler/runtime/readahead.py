@@ -8,7 +8,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -36,8 +35,7 @@ class Block(NamedTuple):
     items: int
 
 
-@dataclass(frozen=True)
-class EvenDraw:
+class EvenDraw(NamedTuple):
     """`indices` of a rank's indices, as ints or in batches of `batch`, of which the last may be short."""
 
     seed: int
@@ -56,8 +54,8 @@ class EvenDraw:
         items = min(max(wanted // unit, 1), self.items - first)
         out = stream.backend.empty(min(items * unit, self.indices - first * unit))
         if items:
-            skip = self.rank_slice.skip + first * unit
-            stream.fill(out, self.seed, self.epoch, self.rank_slice._replace(skip=skip))
+            origin, run, stride, skip = self.rank_slice
+            stream.fill(out, self.seed, self.epoch, RankSlice(origin, run, stride, skip + first * unit))
         return Block(out, self.batch, items)
 
 
@@ -69,30 +67,26 @@ def read_ahead(
     on_device: bool,
     first_block: int | None = None,
 ) -> Iterator[Items]:
-    """Yield `count` items, a few at a time. While one block is used, the next is under way.
+    """Yield `count` items, a few at a time. While one block is used, a GPU draws the next.
 
     `using()` lends the stream, and `draw` is called as an `EvenDraw` is. Blocks start small, so that the
     first index comes at once, and grow, so that launches are few.
     """
 
-    def start(first: int, wanted: int) -> tuple[Callable[[], Any], Sizes, int, int]:
+    def start(first: int, wanted: int) -> tuple[Callable[[], Any], Sizes, int, int, bool]:
         with using() as stream:
             backend, block = stream.backend, draw(stream, first, wanted)
             arrival = backend.hand_over(block.indices) if on_device else backend.send_to_host(block.indices)
         following = min(max(wanted, block.indices.numel()) * _GROWTH, backend.largest_block)
-        return arrival, block.sizes, first + block.items, following
+        return arrival, block.sizes, first + block.items, following, backend.queues_work
 
-    if not count:
-        return
-    first, wanted = 0, first_block or FIRST_BLOCK
-    coming, generation = start(first, wanted), forks.generation
+    first, wanted, coming, generation = 0, first_block or FIRST_BLOCK, None, forks.generation
     while first < count:
-        if generation != forks.generation:  # the parent's device will never deliver to this child
+        if coming is None or generation != forks.generation:  # a parent's device never delivers to its child
             coming = start(first, wanted)
-        arrival, sizes, first, wanted = coming
+        arrival, sizes, first, wanted, early = coming
         indices = arrival()
-        if first < count:
-            coming, generation = start(first, wanted), forks.generation
+        coming, generation = start(first, wanted) if early and first < count else None, forks.generation
         yield from _cut(indices, sizes)
 
 

@@ -43,11 +43,11 @@ def random_bits(seed: int, domain: int, position: int) -> tuple[int, int]:
     """Return the low and high 64 bits of Philox4x32-10, for the few keys that the host needs."""
     low = 0xFFFFFFFF
     w0, w1, w2, w3, key0, key1 = position & low, position >> 32, domain & low, domain >> 32, seed, seed >> 32
-    for _ in range(10):
+    for _ in range(10):  # w1 and w3 keep high bits, which each later use masks
         a, b = w0 * 0xD2511F53, w2 * 0xCD9E8D57
-        w0, w1, w2, w3 = (b >> 32 ^ w1 ^ key0) & low, b & low, (a >> 32 ^ w3 ^ key1) & low, a & low
+        w0, w1, w2, w3 = (b >> 32 ^ w1 ^ key0) & low, b, (a >> 32 ^ w3 ^ key1) & low, a
         key0, key1 = key0 + 0x9E3779B9, key1 + 0xBB67AE85
-    return w0 | w1 << 32, w2 | w3 << 32
+    return w0 | (w1 & low) << 32, w2 | (w3 & low) << 32
 
 
 def id_dtype(n: int) -> torch.dtype:

@@ -18,7 +18,7 @@ from gpusampler.checks import Number
 from gpusampler.schedules import exact
 from gpusampler.streams import percentiles
 from gpusampler.streams.base import id_dtype
-from gpusampler.streams.columns import Column, UserArray, key_of_float
+from gpusampler.streams.columns import Column, key_of_float
 from gpusampler.streams.percentiles import Cutoff
 
 
@@ -111,22 +111,21 @@ def places_of(backend: Backend, ids: Column) -> Column:
     """
     places = backend.zeros(ids.n, id_dtype(ids.n))
     backend.launch(sig.InvertIds(sig.Ids.of(places), None, ids.values, ids.n), ids.n)
-    return _without_gaps(backend, ids, places.view(torch.uint32) if places.dtype == torch.int32 else places)
+    _refuse_gaps(backend, ids, places)
+    return Column(ids.name, sig.Values.unsigned(places), least=1, most=ids.n, digest=0)
 
 
 def check_permutation(backend: Backend, ids: Column) -> None:
     """Raise what `places_of` would, faster. Waits for the device."""
     marks = backend.zeros(ids.n, torch.uint8)
     backend.launch(sig.InvertIds(sig.Ids(), marks, ids.values, ids.n), ids.n)
-    _without_gaps(backend, ids, marks)
+    _refuse_gaps(backend, ids, marks)
 
 
-def _without_gaps(backend: Backend, ids: Column, by_id: Tensor) -> Column:
-    column = Column.load(backend, UserArray(ids.name, by_id))
-    if column.least == 0:
+def _refuse_gaps(backend: Backend, ids: Column, by_id: Tensor) -> None:
+    if backend.has_zero(by_id):
         missing = int(np.argmin(raw_array(by_id.cpu())))
         raise ValueError(f"{ids.name} must list each id from 0 to {ids.n - 1} once; {missing} is missing")
-    return column
 
 
 def _rounded(value: Number, dtype: torch.dtype) -> float:

@@ -10,12 +10,15 @@ from gpusampler.backends import signatures as sig
 from gpusampler.streams.base import id_dtype
 
 _SAMPLES_A_COUNTER = 8  # so that counters take 1 byte a sample
+# On a GPU: the counters that stay in its cache, and the fewest threads that keep its memory busy.
+_CACHED_COUNTERS, _BUSY_WORKERS = 3 << 20, 1 << 15
 
 
 def count_keys(backend: Backend, keys: Tensor, columns: int) -> sig.Chunks:
     """Count 16-bit keys below `columns`, in each worker's chunk and those before. The last row has all."""
     n = len(keys)
-    workers = max(1, min(backend.workers(n), n // (_SAMPLES_A_COUNTER * columns)))
+    most = min(n // (_SAMPLES_A_COUNTER * columns), max(_CACHED_COUNTERS // columns, _BUSY_WORKERS))
+    workers = max(1, min(backend.workers(n), most))
     counters = backend.zeros((workers + 1) * columns).view(workers + 1, columns)
     chunks = sig.Chunks(keys, n, -(-n // workers), counters, columns)
     backend.launch(sig.CountStages(chunks), workers, work=n)
