@@ -1,7 +1,8 @@
 """Run the GPU tests, compute-sanitizer and the GPU benchmarks, and write a short report.
 
 Run `python -m benchmarks.gpu_report` in a checkout. It needs no network, and no installed gpusampler.
-The exit status is 0 if every check passed, even with a target missed; 1 if not; and 2 without a GPU.
+The exit status is 0 if every check passed, even with a target missed; 1 if not, or if the GPU fails its
+start-up check; and 2 without a GPU.
 """
 
 import argparse
@@ -63,7 +64,7 @@ TARGETS = [
     Target(
         "Shuffle of 2^28",
         "5x the faster of `torch.randperm` and CuPy",
-        lambda results: _speed_up(results, "shuffle", "torch", "cupy"),
+        lambda results: _speed_up(results, "shuffle", "torch", "cupy", "cupy_choice"),
         "x",
         5,
     ),
@@ -235,7 +236,10 @@ def main(argv=None):
         card, stem, environment = "the CPU", "rehearsal", {"GPUSAMPLER_BACKEND": "native"}
         selection = ["-m", "not gpu", *(options.tests or ["tests/gpu"])]
     else:
-        if isinstance(cuda := backends.cuda_backend(), str):
+        if isinstance(cuda := backends.cuda_backend(), backends.FailedCheck):
+            print(f"FAILED: {cuda}", file=sys.stderr)
+            return 1
+        if isinstance(cuda, str):
             print(
                 f"There is no GPU to report on: {cuda}. Pass --rehearse to run on the CPU.", file=sys.stderr
             )

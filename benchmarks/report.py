@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import json
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,10 +49,11 @@ def number(value: float) -> str:
 
 
 def timing(result: Result | None) -> str:
-    """Return the median, and half the interquartile range as a share of it."""
+    """Return the median and, of several rounds, half the interquartile range as a share of it."""
     if result is None:
         return ""
-    return f"{duration(result['median'] / result.get('per', 1))} ±{result['iqr'] / 2 / result['median']:.0%}"
+    spread = f" ±{result['iqr'] / 2 / result['median']:.0%}" if result["rounds"] > 1 else ""
+    return duration(result["median"] / result.get("per", 1)) + spread
 
 
 def table(title: str, header: str, rows: Iterable[Iterable[str]]) -> str:
@@ -61,10 +64,12 @@ def table(title: str, header: str, rows: Iterable[Iterable[str]]) -> str:
 def comparisons(rows: Rows) -> Iterator[Comparison]:
     """Yield each row beside its fastest peer, or beside each if they have targets of their own."""
     for row, sides in rows.items():
+        if "native" not in sides:
+            continue
         peers = sorted(
             (side for side in sides if side not in NOT_PEERS), key=lambda side: sides[side]["median"]
         )
-        for peer in peers if "each_peer" in sides.get("native", {}) else peers[:1]:
+        for peer in peers if "each_peer" in sides["native"] else peers[:1]:
             yield Comparison(row, peer, sides)
 
 
@@ -75,6 +80,18 @@ def peer_cells(each: Comparison) -> list[str]:
     portable = f"{number(each.speedup('numpy'))}x" if "numpy" in sides else ""
     times = [timing(sides.get(side)) for side in (each.peer, "native", "floor")]
     return [each.row, each.peer, *times, f"**{number(each.speedup('native'))}x**", verdict, portable]
+
+
+def baseline_table(revision: str, earlier: list[Result], rows: Rows) -> str:
+    """A row that must be no slower may differ by the spread of its two times."""
+
+    def cells(old: Result, new: Result) -> list[str]:
+        met = new["median"] - old["median"] <= (new["iqr"] + old["iqr"]) / 2
+        verdict = f"no slower, {'met' if met else '**missed**'}" if new.get("no_slower") else ""
+        return [new["row"], timing(old), timing(new), f"{old['median'] / new['median']:.2f}x", verdict]
+
+    header = f"Work | At {revision} | Now | Speed-up | Target"
+    return table(f"Beside revision {revision}", header, (cells(r, rows[r["row"]]["native"]) for r in earlier))
 
 
 def tables(results: list[Result], rows: Rows) -> Iterator[str]:
@@ -134,8 +151,8 @@ def tables(results: list[Result], rows: Rows) -> Iterator[str]:
         (
             [
                 row,
-                *(timing(each[phase]) for phase in ("build", "draw", "seek")),
-                *bytes_a_sample(each["build"]),
+                *(timing(each.get(phase)) for phase in ("build", "draw", "seek")),
+                *(bytes_a_sample(each["build"]) if "build" in each else ["", ""]),
             ]
             for row, each in phases.items()
         ),
@@ -192,38 +209,63 @@ def chart(rows: Rows, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def run_benchmarks(root: Path, arguments: list[str], raw: Path) -> None:
+    command = [sys.executable, "-m", "pytest", *arguments, "-q", "-rs", "--benchmark-quiet"]
+    subprocess.run([*command, f"--benchmark-json={raw}"], cwd=root, check=True)
+
+
+def run_at(revision: str, arguments: list[str], raw: Path) -> None:
+    """Build a git revision in a temporary folder, and run today's benchmarks on it."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        archive = ["git", "archive", "--end-of-options", revision]
+        files = subprocess.run(archive, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
+        subprocess.run(["tar", "-x"], cwd=folder, check=True, input=files)
+        for part in ("benchmarks", "tests"):
+            shutil.rmtree(folder / part, ignore_errors=True)
+            shutil.copytree(ROOT / part, folder / part)
+        subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=folder, check=True)
+        run_benchmarks(folder, arguments, raw)
+
+
+def read(raw: Path) -> tuple[Result, list[Result]]:
+    """Return the machine of a run, and its results."""
+    run = json.loads(raw.read_text(encoding="utf-8"))
+    return run["machine_info"], [
+        {**each, **each["stats"], **each["extra_info"]} for each in run["benchmarks"]
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--small", action="store_true", help="check the code at a small size; write to reports/"
-    )
-    parser.add_argument("--reuse", action="store_true", help="write the report again from the last run")
+    add = parser.add_argument
+    add("--small", action="store_true", help="check the code at a small size; write to reports/")
+    add("--only", metavar="EXPRESSION", help="run the rows that pytest's -k selects; write to reports/")
+    add("--baseline", metavar="REVISION", help="time a git revision too, on the rows of test_peers.py")
+    add("--reuse", action="store_true", help="write the report again from the last run with these options")
     options = parser.parse_args()
     reports = ROOT / "reports"
     reports.mkdir(exist_ok=True)
-    raw = reports / ("small.json" if options.small else "benchmarks.json")
+    stem = "small" if options.small else "some" if options.only else "benchmarks"
+    raw, raw_baseline = reports / f"{stem}.json", reports / f"{stem}-baseline.json"
     if not options.reuse:
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "benchmarks",
-            "--ignore=benchmarks/test_gpu.py",
-            "-q",
-            "-rs",
-        ]
-        command += [f"--benchmark-json={raw}", "--benchmark-quiet", *["--small"] * options.small]
-        subprocess.run(command, cwd=ROOT, check=True)
-    run = json.loads(raw.read_text(encoding="utf-8"))
-    results = [{**each, **each["stats"], **each["extra_info"]} for each in run["benchmarks"]]
+        small, only = ["--small"] * options.small, options.only or "test_"
+        if options.baseline:
+            ours = ["benchmarks/test_peers.py", "-k", f"native and ({only})", *small]
+            run_at(options.baseline, ours, raw_baseline)
+        run_benchmarks(ROOT, ["benchmarks", "--ignore=benchmarks/test_gpu.py", "-k", only, *small], raw)
+    machine, results = read(raw)
     rows: Rows = {}
     for result in results:
         if "side" in result:
             rows.setdefault(result["row"], {})[result["side"]] = result
 
-    folder = reports if options.small else ROOT / "docs"
+    folder = reports if options.small or options.only else ROOT / "docs"
     head, _, rest = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8").partition(BEGIN)
-    body = "\n".join([setting(run["machine_info"]), *tables(results, rows)])
+    parts = [setting(machine), *tables(results, rows)]
+    if options.baseline:
+        parts.insert(2, baseline_table(options.baseline, read(raw_baseline)[1], rows))
+    body = "\n".join(parts)
     (folder / "performance.md").write_text(
         f"{head}{BEGIN}\n\n{body}\n{END}{rest.partition(END)[2]}", encoding="utf-8"
     )

@@ -39,7 +39,7 @@ def tokens(scaled):
 
 @pytest.mark.parametrize("way", ["dataloader", "analyze", "analyze_to_folder"])
 @pytest.mark.parametrize("times", [1, 10])
-def test_analyze(benchmark, tokens, times, way, tmp_path):
+def test_analyze(benchmark, tokens, times, way, tmp_path, rounds):
     samples = times * len(tokens)
     dataset, folders = Tokens(tokens, samples), itertools.count()
 
@@ -50,7 +50,7 @@ def test_analyze(benchmark, tokens, times, way, tmp_path):
         return analyze(dataset, {"length": length}, out=out, batch_size=BATCH, progress=False)["length"]
 
     benchmark.group = f"analyze {samples:,} samples"
-    result = benchmark.pedantic(run, rounds=7 if times == 1 else 3)
+    result = benchmark.pedantic(run, rounds=rounds(5) if times == 1 else 1)
     assert torch.equal(result, length(tokens).repeat(times))
     if way == "analyze":
         benchmark.extra_info["peak_bytes"] = peak_bytes(tokens[:1].expand(samples, -1))

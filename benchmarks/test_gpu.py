@@ -70,6 +70,15 @@ def lognormal(n, device):
     return torch.randn(n, device=device).exp_()
 
 
+def cupy_for(device):
+    """CuPy's stream is torch's default one, so the clock sees its work."""
+    if device.type != "cuda":
+        pytest.skip("CuPy needs a GPU")
+    import cupy
+
+    return cupy
+
+
 def two_metrics(n, device):
     """Return lengths, with many ties, and rarities, with few. Each rises in a hundred stages."""
     lengths = torch.randint(1, 2049, (n,), dtype=torch.int16, device=device)
@@ -80,27 +89,25 @@ def two_metrics(n, device):
 
 
 @pytest.mark.benchmark(group="gpu: shuffle", timer=CLOCK)
-@pytest.mark.parametrize("who", ["gpusampler", "torch", "cupy"])
+@pytest.mark.parametrize("who", ["gpusampler", "torch", "cupy", "cupy_choice"])
 def test_shuffle(benchmark, device, who):
     n = size(benchmark, 2**28)
-    if who == "cupy":
-        if device.type != "cuda":
-            pytest.skip("CuPy's permutation needs a GPU")
-        import cupy  # its stream is torch's default one, so the clock sees its work
-
+    cupy = cupy_for(device) if who.startswith("cupy") else None
     work = {
         "gpusampler": lambda: gs.DistributedRandomSampler(n, device=device).indices(),
         "torch": lambda: torch.randperm(n, device=device),
         "cupy": lambda: torch.from_dlpack(cupy.random.permutation(n)),
+        "cupy_choice": lambda: torch.from_dlpack(cupy.random.choice(n, n, replace=False)),
     }
     assert int(measure(benchmark, work[who]).sum()) == n * (n - 1) // 2
 
 
 @pytest.mark.benchmark(group="gpu: weighted draws", timer=CLOCK)
-@pytest.mark.parametrize("who", ["gpusampler", "torch"])
+@pytest.mark.parametrize("who", ["gpusampler", "torch", "cupy_choice"])
 def test_weighted(benchmark, device, who):
     n = size(benchmark, 10**8)
     weights = lognormal(n, device)
+    cupy = cupy_for(device) if who == "cupy_choice" else None
 
     def ours():
         return gs.DistributedRandomSampler(n, weights=weights, device=device).indices()
@@ -109,7 +116,12 @@ def test_weighted(benchmark, device, who):
         sums = weights.cumsum(0, dtype=torch.float64)  # float32 could not tell 10^8 samples apart
         return torch.searchsorted(sums, torch.rand(n, dtype=torch.float64, device=device).mul_(sums[-1]))
 
-    drawn = measure(benchmark, ours if who == "gpusampler" else cumsum_and_searchsorted)
+    def choice():
+        chances = weights.double()
+        return torch.from_dlpack(cupy.random.choice(n, n, p=cupy.from_dlpack(chances.div_(chances.sum()))))
+
+    work = {"gpusampler": ours, "torch": cumsum_and_searchsorted, "cupy_choice": choice}
+    drawn = measure(benchmark, work[who])
     # Drawing by weight moves the mean of the weights' logarithm from 0 to 1.
     assert float(weights[drawn].log().mean()) == pytest.approx(1, abs=0.1)
 

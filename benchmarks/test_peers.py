@@ -35,8 +35,9 @@ def shuffler(side):
     )
 
 
-def rounds_for(side):
-    return 7 if side in ("native", "floor") else 3
+def rounds_for(side, *slow):
+    """`slow` are the sides that take ten seconds or so, which run only once."""
+    return 7 if side in ("native", "floor") else 1 if side in slow else 3
 
 
 @pytest.mark.parametrize("side", [*OURS, "torch.randperm", "NumPy", "floor"])
@@ -47,7 +48,8 @@ def test_shuffle_as_a_tensor(measure, scaled, side):
         "NumPy": lambda: np.random.default_rng(0).permutation(n),
         "floor": lambda: np.full(n, 1),
     }.get(side, lambda: DistributedRandomSampler(n).indices())
-    assert len(measure("Shuffle of 10^7, as a tensor", side, work, rounds=7, target=5)) == n
+    row = "Shuffle of 10^7, as a tensor"
+    assert len(measure(row, side, work, rounds=rounds_for(side), target=5, no_slower=True)) == n
 
 
 @pytest.mark.parametrize("side", [*OURS, "SPDL", "DistributedSampler", "floor"])
@@ -59,7 +61,7 @@ def test_shuffle_as_ints(measure, scaled, side, ranks, target):
         "floor": lambda: range(0, n, ranks),
     }.get(side, lambda: kind(n, rank=0, world_size=ranks))
     row = f"Shuffle of 10^7 as ints, {'1 rank' if ranks == 1 else 'one rank of 8'}"
-    measure(row, side, lambda: exhaust(make()), rounds=rounds_for(side), target=target)
+    measure(row, side, lambda: exhaust(make()), rounds=rounds_for(side), target=target, no_slower=True)
     assert len(make()) == n // ranks
 
 
@@ -68,17 +70,16 @@ def test_a_small_shuffle(measure, side):
     kind = shuffler(side)
     make = (lambda: DistributedSampler(range(100), 1, 0)) if side == "DistributedSampler" else None
     make = make or (lambda: kind(100, rank=0, world_size=1))
-    assert sorted(measure("Shuffle of 100 as ints", side, lambda: list(make()), rounds=50)) == list(
-        range(100)
-    )
+    shuffled = measure("Shuffle of 100 as ints", side, lambda: list(make()), rounds=500, target=0.3)
+    assert sorted(shuffled) == list(range(100))
 
 
 @pytest.mark.parametrize("side", [*OURS, "SPDL"])
 def test_first_index(measure, scaled, side):
     n, kind = scaled(10**8), shuffler(side)
-    rounds = 3 if side == "SPDL" else 50
+    rounds = 1 if side == "SPDL" else 500
     work = lambda: next(iter(kind(n, rank=0, world_size=1)))  # noqa: E731
-    assert measure("First index, n = 10^8", side, work, rounds=rounds, target=5000) < n
+    assert measure("First index, n = 10^8", side, work, rounds=rounds, target=5000, no_slower=True) < n
 
 
 @pytest.mark.parametrize("side", [*OURS, "SciPy DiscreteAliasUrn", "torch.multinomial", "floor"])
@@ -93,8 +94,9 @@ def test_weighted_as_a_tensor(measure, scaled, side):
         "torch.multinomial": lambda: torch.multinomial(torch.from_numpy(weights), n, replacement=True),
         "floor": lambda: np.full(n, 1),
     }.get(side, lambda: DistributedRandomSampler(n, weights=weights).indices())
-    row, target = "10^7 weighted draws, as a tensor", 10 if side == "torch.multinomial" else 2
-    assert len(measure(row, side, work, rounds=rounds_for(side), target=target, each_peer=True)) == n
+    row, target = "10^7 weighted draws, as a tensor", 25 if side == "torch.multinomial" else 5
+    rounds = rounds_for(side, "torch.multinomial")
+    assert len(measure(row, side, work, rounds=rounds, target=target, each_peer=True)) == n
 
 
 @pytest.mark.parametrize("side", [*OURS, "SPDL", "floor"])
@@ -107,7 +109,7 @@ def test_weighted_as_ints(measure, scaled, side):
         else lambda: kind(n, rank=0, world_size=8, weights=weights)
     )
     row = "10^7 weighted draws as ints, one rank of 8"
-    measure(row, side, lambda: exhaust(make()), rounds=rounds_for(side), target=30)
+    measure(row, side, lambda: exhaust(make()), rounds=rounds_for(side, "SPDL"), target=80)
     assert len(make()) == n // 8
 
 
@@ -177,7 +179,7 @@ def drop_in_config(paths, stages, steps, folder):
 
 
 @pytest.mark.parametrize("side", [*OURS, "DeepSpeed", "floor"])
-@pytest.mark.parametrize(("metrics", "stages", "target"), [(1, 128, 15), (2, 8, 25)])
+@pytest.mark.parametrize(("metrics", "stages", "target"), [(1, 128, 25), (2, 8, 80)])
 def test_drop_in_sampler(benchmark, measure, scaled, index_files, tmp_path, side, metrics, stages, target):
     n, steps, runs, stalls = scaled(10**7), scaled(2000), itertools.count(), []
     kind, _, group = (
@@ -195,7 +197,8 @@ def test_drop_in_sampler(benchmark, measure, scaled, index_files, tmp_path, side
         return len(times)
 
     row = f"Drop-in, 2,000 batches, n = 10^7, {('one metric', 'two metrics')[metrics - 1]}, {stages} stages"
-    assert measure(row, side, work, rounds=rounds_for(side), target=target) == steps
+    rounds = rounds_for(side, "DeepSpeed") if metrics > 1 else rounds_for(side)
+    assert measure(row, side, work, rounds=rounds, target=target) == steps
     benchmark.extra_info["longest_stall"] = max(stalls)
 
 
@@ -236,4 +239,5 @@ def test_drop_in_analyzer(measure, scaled, tmp_path, side):
         analyzer.run_reduce()
         return list(folder.glob("length/length_index_to_sample.bin"))
 
-    assert measure("Drop-in analyzer, 200,000 samples", side, work, rounds=rounds_for(side), target=12)
+    rounds = 1 if side == "DeepSpeed" else 3
+    assert measure("Drop-in analyzer, 200,000 samples", side, work, rounds=rounds, target=12)

@@ -30,11 +30,12 @@ def test_scale(benchmark, measure, scaled, samples, ranks, stages, phase):
         batches = itertools.chain.from_iterable(itertools.repeat(sampler))
         return collections.deque(itertools.islice(batches, count), 1)[0]
 
-    sampler = build()
+    sampler = None if phase == "build" else build()
+    rounds = 1 if phase == "draw" or (phase == "build" and samples > 10**7) else 3
     work = {"build": build, "draw": lambda: draw(0, steps), "seek": lambda: draw(0, 1) + draw(steps - 1, 1)}[
         phase
     ]
-    assert len(measure(f"{samples:,} | {ranks:,} | {stages:,}", "native", work, rounds=3, phase=phase))
+    assert len(measure(f"{samples:,} | {ranks:,} | {stages:,}", "native", work, rounds=rounds, phase=phase))
     if phase == "build":
         resident, peak = memory_of(build)
         benchmark.extra_info.update(resident_a_sample=resident / n, peak_a_sample=peak / n)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks import gpu_report
-from gpusampler import selfcheck
+from gpusampler import backends, selfcheck
 from tests.processes import ROOT
 
 ONE_TEST = "tests/gpu/test_answers.py::test_a_bad_value_on_the_gpu_is_named"
@@ -27,6 +27,12 @@ def test_without_a_gpu_it_says_so_and_fails(monkeypatch, tmp_path, capsys):
     assert gpu_report.main(["--out", str(tmp_path)]) == 2
     assert "no GPU to report on: torch finds no CUDA device" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_gpu_that_fails_its_start_up_check_is_a_failure(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(backends, "cuda_backend", lambda: backends.FailedCheck("cuda:0 failed its check"))
+    assert gpu_report.main(["--out", str(tmp_path)]) == 1
+    assert "FAILED: cuda:0 failed its check" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("stand_in")
@@ -62,7 +68,7 @@ def test_a_report_from_the_stand_in(stand_in, monkeypatch, tmp_path):
     report = (tmp_path / "gpu.md").read_text()
     assert "on a stand-in" in report
     assert "| compute-sanitizer | FAILED | `cuda --tool memcheck: 1 error` |" in report
-    assert "| Benchmarks | passed | `8 passed" in report, (tmp_path / "gpu-benchmarks.log").read_text()
+    assert "| Benchmarks | passed | `13 passed" in report, (tmp_path / "gpu-benchmarks.log").read_text()
     assert "| 0 stalls | met |" in report
     assert report.count("| met |") + report.count("| MISSED |") == len(gpu_report.TARGETS)
     times = json.loads((tmp_path / "gpu-benchmarks.json").read_text())["benchmarks"]

@@ -45,6 +45,11 @@ class Array:
         return Array(self.tensor.clone(memory_format=torch.contiguous_format))
 
 
+def _choice(a, size=None, replace=True, p=None):
+    chances = None if p is None else p.tensor.cpu().numpy()
+    return Array(torch.from_numpy(np.random.default_rng(0).choice(a, size, replace, chances)).cuda())
+
+
 def module(machine, path):
     """Return what stands in for the package `cupy`."""
     library = ctypes.CDLL(str(path))
@@ -85,5 +90,6 @@ def module(machine, path):
     cupy.RawModule, cupy.ndarray = RawModule, Array
     cupy.cuda = types.SimpleNamespace(Device=machine.on_device)
     cupy.asarray = lambda values: Array(torch.from_numpy(values).cuda())
-    cupy.random = types.SimpleNamespace(permutation=lambda n: Array(torch.randperm(n, device="cuda")))
+    cupy.from_dlpack = Array
+    cupy.random = types.SimpleNamespace(permutation=lambda n: _choice(n, n, False), choice=_choice)
     return cupy
