@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -35,7 +36,8 @@ class Block(NamedTuple):
     items: int
 
 
-class EvenDraw(NamedTuple):
+@dataclass
+class EvenDraw:
     """`indices` of a rank's indices, as ints or in batches of `batch`, of which the last may be short."""
 
     seed: int
