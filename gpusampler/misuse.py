@@ -26,15 +26,17 @@ class ReadOnce:
     """Attributes to which an assignment has an effect in the classes that this one replaces."""
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] == "_":
+            return object.__setattr__(self, name, value)
         kind = type(self)
-        ours = not name.startswith("_") and kind.__module__.startswith("gpusampler.")
+        ours = kind.__module__.startswith("gpusampler.")
         if ours and (name in self._peer_attributes or name in inspect.signature(kind).parameters):
             message = f"assigning to {name} changes nothing in a {kind.__name__}; build a new one"
             if name == "weights":
                 raise AttributeError(f"{message}, or call update() on a PrioritySampler")
             if not isinstance(getattr(kind, name, None), property):  # which refuses it by itself
                 warnings.warn(message, stacklevel=2)
-        super().__setattr__(name, value)
+        return super().__setattr__(name, value)
 
 
 def length_of(name: str, dataset: Sized) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpusampler import checks
 from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
-from gpusampler.deepspeed.run import Run
+from gpusampler.deepspeed.run import TrainingRun
 from gpusampler.runtime import state as states
 from gpusampler.streams.base import MAX_POSITION
 
@@ -17,7 +17,7 @@ MAX_RUN = MAX_POSITION // 2
 """The most samples in a run."""
 
 
-def load(run: Run, state: Mapping[str, Any]) -> tuple[int, int]:
+def load(run: TrainingRun, state: Mapping[str, Any]) -> tuple[int, int]:
     """Make a run go on from a state, and return its position and step. If it is refused, nothing changes."""
     curriculum = run.curriculum
     if isinstance(state, Mapping) and "version" not in state and "batch" in state:

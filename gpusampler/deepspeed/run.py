@@ -13,7 +13,7 @@ from gpusampler.runtime.readahead import Items
 
 
 @dataclass
-class Run:
+class TrainingRun:
     """Positions count the samples of all ranks, and a partial micro-batch takes up those of a whole one."""
 
     curriculum: ConfiguredCurriculum
@@ -63,7 +63,7 @@ class Run:
 class Reader:
     """A position in a run. All its iterators share that, and have no Python frame a micro-batch."""
 
-    def __init__(self, run: Run, position: int = 0) -> None:
+    def __init__(self, run: TrainingRun, position: int = 0) -> None:
         self._run = run
         self._items: list[Any] = []
         self.seek(position)

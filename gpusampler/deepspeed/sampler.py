@@ -18,7 +18,7 @@ from gpusampler.deepspeed.clusters import ManualClusters
 from gpusampler.deepspeed.config import load_config
 from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
 from gpusampler.deepspeed.index_files import MetricIndex
-from gpusampler.deepspeed.run import Reader, Run
+from gpusampler.deepspeed.run import Reader, TrainingRun
 from gpusampler.deepspeed.scheduler import CurriculumScheduler
 from gpusampler.runtime.global_batch import MAX_BATCH, GlobalBatch
 from gpusampler.runtime.placement import Device
@@ -79,7 +79,7 @@ class DeepSpeedDataSampler(Sampler[list[int]]):
         ranks = Ranks(self.data_parallel_rank, size)
         batch = GlobalBatch.of(self.micro_batch_size, self.gradient_accumulation_steps, ranks)
         self._curriculum = ConfiguredCurriculum(config, n, batch, device)
-        self._run = Run(self._curriculum, total, self.drop_last)
+        self._run = TrainingRun(self._curriculum, total, self.drop_last)
         self._reader = Reader(self._run)
         self._loads = 0
         self._start(0, 0)

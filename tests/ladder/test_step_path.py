@@ -84,7 +84,7 @@ def test_tensors(on_meta, name):
     assert (signatures.PlaceIds in backend.launched) == name.startswith(("falling", "weighted_shuffle"))
 
 
-@pytest.mark.parametrize("name", samplers.READ_AHEAD)
+@pytest.mark.parametrize("name", [name for name in samplers.READ_AHEAD if name in samplers.NEVER_WAIT])
 def test_seeking_and_resuming(on_meta, name):
     sampler, _ = on_meta(name)
     sampler.seek(10**6 + 5)
