@@ -31,6 +31,11 @@ class Control:
         return self.sampler._n
 
     @property
+    def source_sizes(self) -> list[int]:
+        """The lengths of the datasets that are joined to make that one, if the sampler blends any."""
+        return list(self.sampler._source_sizes)
+
+    @property
     def has_group(self) -> bool:
         """Whether the user named the data-parallel group."""
         return self.sampler._ranks.group is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class BaseSampler(ReadOnce, ABC):
 
     _kind: str
     _n: int
+    _source_sizes: Sequence[int] = ()
     _placement: Placement[Any]
     _dataset_lengths = DatasetLengths()
     _last_epoch = MAX_EPOCH - 1

@@ -98,6 +98,7 @@ class DataSampler(SteppedSampler):
         self._future = order.weights, float(order.temperature), order.step_items
         with self._placement.using(first_use=False) as stream:
             self._n, self._start = stream.bases[-1], stream.origin
+            self._source_sizes = stream.sizes
             self._digests = [source.digest for source in stream.sources]
             pools = [members.everything for members in stream.schedule.members]
             doubts = arguments.doubts(listed, stream)

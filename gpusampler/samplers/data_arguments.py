@@ -6,9 +6,6 @@ import functools
 import warnings
 from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor
-
 from gpusampler import checks
 from gpusampler.batching.grouped import Grouped
 from gpusampler.batching.rule import Rule, TokenBudget
@@ -41,10 +38,15 @@ class SourceList(NamedTuple):
 def source_list(sources: Any, rule: Rule | None) -> SourceList:
     named = by_name("sources", sources)
     if named is None:
-        if (isinstance(sources, np.ndarray | Tensor) and sources.ndim == 1) or hasattr(sources, "is_unique"):
+        if _is_flat_array(sources):
             raise TypeError(
                 "sources must not be a flat array, which could be sizes or one dataset; pass a list of "
                 "sizes, or Source(array)"
+            )
+        if isinstance(sources, list | tuple) and any(map(_is_flat_array, sources)):
+            raise TypeError(
+                "sources must not be a list of flat arrays, which could be one dataset or several; pass "
+                "Source(list), or a Source of each array"
             )
         named = dict(enumerate(sources if isinstance(sources, list | tuple) else [sources]))
     if not 1 <= len(named) <= MAX_SOURCES:
@@ -64,6 +66,10 @@ def source_list(sources: Any, rule: Rule | None) -> SourceList:
             found.detailed[number] = source
     checks.integer("the sum of the sources' sizes", sum(found.sizes), 1, MAX_SAMPLES)
     return found
+
+
+def _is_flat_array(value: Any) -> bool:
+    return type(value) is not int and getattr(value, "ndim", 0) == 1
 
 
 def source_order(source: Source, name: str, rule: Rule | None) -> SourceOrder:

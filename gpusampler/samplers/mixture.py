@@ -78,6 +78,7 @@ class MixtureSampler(ScheduledSampler[StagedStream]):
             named = by_name("sizes", sizes)
             names = list(named) if named else range(len(sizes)) if is_series(sizes) else None
             sizes, self._dataset_lengths = _sizes(sizes if named is None else list(named.values()))
+        self._source_sizes = () if labelled else sizes
         n = checks.integer("the sum of sizes", sum(sizes), 1, MAX_SAMPLES)
         super().__init__(
             n, batch_size, grad_accum_steps, steps_per_epoch, Ranks.find(rank, world_size, group), seed

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, IterableDataset
 
+from gpusampler.runtime.control import Control
 from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.samplers.index import Batched, IndexSampler
 from gpusampler.trainers.accelerate import Accelerated
@@ -32,7 +33,7 @@ class Loader(DataLoader[Any]):
     def __init__(self, dataset: Any, sampler: Any, **options: Any) -> None:
         batches = _batch_sampler(sampler, options)
         self._progress = Progress(batches)
-        _check_dataset(dataset, self._progress.control.samples)
+        _check_dataset(dataset, self._progress.control)
         self._feed = _Feed(batches, _AlreadySharded(sampler, self._progress))
         super().__init__(dataset, batch_sampler=self._feed, **options)
         size = getattr(batches, "batch_size", None)
@@ -47,7 +48,7 @@ class Loader(DataLoader[Any]):
     @property
     def step(self) -> int:
         """The step of the next batch that training will receive."""
-        return self._progress.batches._step_at(self._progress.place)
+        return self._progress.batches._step_at(self._progress.report())
 
     @property
     def epoch(self) -> int:
@@ -72,7 +73,7 @@ class Loader(DataLoader[Any]):
         return self._accelerated.serve(batches, self._progress) if self._accelerated else batches
 
     def _load(self, indices: Iterator[list[int]]) -> Iterator[Any]:
-        _check_dataset(self.dataset, self._progress.control.samples)
+        _check_dataset(self.dataset, self._progress.control)
         self._feed.indices = indices
         try:
             return super().__iter__()
@@ -179,11 +180,25 @@ def check_map_style(dataset: Any) -> None:
         )
 
 
-def _check_dataset(dataset: Any, samples: int) -> None:
+def _check_dataset(dataset: Any, control: Control) -> None:
     check_map_style(dataset)
-    if hasattr(dataset, "__len__") and len(dataset) != samples:
+    sizes = control.source_sizes
+    if hasattr(dataset, "__len__") and len(dataset) != control.samples:
+        remedy = (
+            "Build the sampler, and its metrics, from the dataset as it is after any filtering or packing"
+        )
+        if len(sizes) > 1:
+            remedy = (
+                f"The sampler has {len(sizes):,} sources, so pass their ConcatDataset. If one dataset that "
+                "is a list was taken for them, give it to the sampler as Source(dataset)"
+            )
         raise ValueError(
-            f"dataset must have the {samples:,} samples that the sampler was built for; found "
-            f"{len(dataset):,}. Build the sampler, and its metrics, from the dataset as it is after any "
-            "filtering or packing"
+            f"dataset must have the {control.samples:,} samples that the sampler was built for; found "
+            f"{len(dataset):,}. {remedy}"
+        )
+    parts = list(map(len, dataset.datasets)) if isinstance(dataset, ConcatDataset) else sizes  # type: ignore[arg-type]
+    if parts != sizes and sorted(parts) == sorted(sizes):
+        raise ValueError(
+            f"dataset must join the sources in the sampler's order, whose sizes are {sizes[:10]}; found "
+            f"{parts[:10]}"
         )

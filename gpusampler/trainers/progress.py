@@ -29,6 +29,8 @@ class _Pass:
     previous: int | None = None
     """The position before the batch that was delivered last."""
     taken_for_a_peek: bool = False
+    reported: bool = False
+    """The user has asked for the step or the state during it, as training does and a peek seldom would."""
 
 
 class Progress:
@@ -38,6 +40,7 @@ class Progress:
         self.batches, self.control = batches, Control(batches.sampler)
         self._pass: _Pass | None = None
         self._peeks = self._epochs_finished = 0
+        self._doubtful_peek = False
         self._epoch_asked: int | None = 0  # by `set_epoch`, before the first pass
         self.control.take_the_lead()
 
@@ -55,8 +58,15 @@ class Progress:
             return current.start._replace(position=current.previous)
         return self.place
 
+    def report(self) -> Place:
+        """Return `place` to the user."""
+        if current := self._pass:
+            current.reported = True
+        return self.place
+
     def sampler_and_place(self) -> tuple[BaseSampler, Place]:
         """Return what `continue_from` takes over."""
+        self._warn_of_a_peek(self._peeks > 0)
         return self.control.sampler, self.place
 
     def batches_left(self) -> int:
@@ -67,7 +77,8 @@ class Progress:
         return len(batches) - position * len(batches) // self.control.epoch_length
 
     def state_dict(self) -> dict[str, Any]:
-        return self.control.state_at(self.place)
+        self._warn_of_a_peek(self._doubtful_peek)
+        return self.control.state_at(self.report())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.control.check_origin(state)
@@ -105,8 +116,9 @@ class Progress:
                 else:
                     deliveries.position, current.trained = length, True
             finally:
-                if not exiting():
+                if not exiting() and self._pass is current:
                     self._end(current)
+                    self._doubtful_peek = current.taken_for_a_peek and current.reported
             # The pass may have been overtaken: by a seek or a load, or by another pass inside its loop.
             self._end(self._pass)
             if current.taken_for_a_peek and self.place == current.start:
@@ -127,6 +139,7 @@ class Progress:
                 "resume, load its state: use LoaderCheckpoint in Lightning, and prepare_trainer with Trainer",
                 stacklevel=3,
             )
+        self._warn_of_a_peek(self._doubtful_peek)
         if self._peeks == _PEEKS_BEFORE_A_WARNING:
             warnings.warn(
                 f"the last {self._peeks} passes each ended after one batch, so each gave the same batch; "
@@ -135,6 +148,15 @@ class Progress:
             )
         self._pass = _Pass(start, self.control.lead(start), trained)
         return self._pass
+
+    def _warn_of_a_peek(self, due: bool) -> None:
+        self._doubtful_peek = False
+        if due:
+            warnings.warn(
+                "a pass was left after one batch, which counts as a peek, so that batch comes again. If you "
+                "trained on it, keep one iterator alive instead of breaking out of the loop",
+                stacklevel=4,
+            )
 
     def _end(self, ended: _Pass | None) -> None:
         """Give back what a pass has fetched and not delivered, and after a peek its one batch too."""

@@ -32,7 +32,11 @@ BAD = {
     "the names of sources must differ as text": lambda: make({1: 4, "1": 4}),
     "the size of a source must be from 0 to 2\\^60; found -1": lambda: make(-1),
     "the sum of the sources' sizes must be from 1 to 2\\^60": lambda: make([2**60, 1]),
-    "sources must have a sample between them": lambda: make(Source(2, exclude=[0, 1])),
+    "must not be a list of flat arrays": lambda: make([np.zeros(5)] * 3),
+    "exclude of source '0' must be .* a mask of bools; found a 0 or a 1": lambda: make(
+        Source(3, exclude=[0, 1, 1])
+    ),
+    "at least one source must keep a sample": lambda: make(Source(2, exclude=[0, 1])),
     r"exactly the sources as keys; they differ in \['b', 'c'\]": lambda: make(
         {"a": 5, "b": 5}, {"a": 1, "c": 1}
     ),

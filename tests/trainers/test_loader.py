@@ -11,9 +11,16 @@ import weakref
 
 import pytest
 import torch
-from torch.utils.data import ChainDataset, DataLoader
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader
 
-from gpusampler import DistributedDeterministicSampler, DistributedRandomSampler, Loader, PrioritySampler
+from gpusampler import (
+    DataSampler,
+    DistributedDeterministicSampler,
+    DistributedRandomSampler,
+    Loader,
+    MixtureSampler,
+    PrioritySampler,
+)
 from gpusampler.runtime.control import Control
 from tests.processes import ROOT
 from tests.samplers.support import STEPPED, flat, take
@@ -390,3 +397,24 @@ def test_a_peek_at_the_sampler_costs_the_loader_no_batch(kind):
     dataset = range(Control(used).samples)
     assert list(Loader(dataset, peeked, collate_fn=list)) == expected
     assert list(Loader(dataset, used, collate_fn=list)) == expected[2:]
+
+
+@pytest.mark.parametrize("then", [list, Loader.state_dict, DataSampler(8, batch_size=2).continue_from])
+def test_a_peek_that_looks_like_training_warns(then):
+    loader = Loader(range(8), DataSampler(8, batch_size=2))
+    for _ in loader:
+        if loader.step == 1:
+            break
+    with pytest.warns(UserWarning, match="counts as a peek, so that batch comes again"):
+        then(loader)
+
+
+@pytest.mark.parametrize("kind", [DataSampler, MixtureSampler])
+def test_sources_joined_in_another_order_are_refused(kind):
+    a, b = ["a"] * 3, ["b"] * 5
+    sampler = kind({"a": a, "b": b}, [1, 0], batch_size=2)
+    assert next(iter(Loader(ConcatDataset([a, b]), sampler))) == ["a", "a"]
+    with pytest.raises(ValueError, match=r"whose sizes are \[3, 5\]; found \[5, 3\]"):
+        Loader(ConcatDataset([b, a]), sampler)
+    with pytest.raises(ValueError, match="has 2 sources, so pass their ConcatDataset"):
+        Loader({"a": a, "b": b}, sampler)

@@ -72,7 +72,7 @@ class BlendSchedule:
 
     def _check(self, names: Sequence[str], whole: list[int]) -> None:
         if not any(whole):
-            raise ValueError("sources must have a sample between them; found that none is left")
+            raise ValueError("at least one source must keep a sample; found that all are empty")
         if len(self.reweighted) * len(names) > MAX_WEIGHTS:
             cause = " (under a token budget, each change of a pool is one)" if self._by_tokens else ""
             raise ValueError(

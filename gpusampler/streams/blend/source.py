@@ -21,6 +21,7 @@ from gpusampler.streams.stages import Change
 
 SHUFFLED, IN_ORDER = "shuffled", "in order"
 _NARROW = 2**16 - 1
+_MASKS = (0, 0), (0, 1), (1, 1)  # the least and the most of ints that are meant as bools
 
 
 class SourceOrder(NamedTuple):
@@ -107,6 +108,14 @@ def _listed(backend: Backend, array: UserArray, size: int) -> Tensor:
     if not len(array.data):
         return backend.empty(0)
     column = Column.load(backend, array)
+    if (
+        len(array.data) == size > 2
+        and (column.value_of(column.least), column.value_of(column.most)) in _MASKS
+    ):
+        raise ValueError(
+            f"{array.name} must be a list of ids, or a mask of bools; found a 0 or a 1 for each sample, so "
+            "if it is a mask, convert it to bool"
+        )
     if column.value_of(column.least) < 0 or column.value_of(column.most) >= size:
         ids = array.data.double()
         refuse(array, f"be from 0 to {size - 1}", (ids < 0) | (ids >= size))
