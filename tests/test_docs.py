@@ -23,6 +23,7 @@ BLOCK = re.compile(r"^(?:<!-- tested in (\S+) -->\n+)?```(\w+)\n(.*?)^```$", re.
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
+@pytest.mark.slow
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -24,6 +24,7 @@ def python(*arguments, cwd, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend_name", ["native", "numpy"])
 def test_the_wheel_runs_the_example_and_info(tmp_path, backend_name):
     pytest.importorskip("build")

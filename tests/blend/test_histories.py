@@ -120,6 +120,7 @@ def test_a_random_history_equals_the_model(backend, seed):
     play(seed + 100 * ["native", "numpy", "cuda"].index(backend.name), 6 if backend.name == "numpy" else 14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(300, 305))
 def test_so_it_does_with_8_byte_ids_and_small_blocks(backend, monkeypatch, seed):
     monkeypatch.setattr(base, "NARROW_IDS", 20)  # so that sources of both widths meet

@@ -54,6 +54,7 @@ def check_laps(seed):
         sampler.load_state_dict(saved(old))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(32))
 def test_no_sample_comes_again_before_its_pool_has_through_any_changes(seed):
     check_laps(seed)

@@ -51,6 +51,7 @@ def budgets(draw):
     return rule, [draw(st.integers(1, fits)), *(x for x, count in draw(repeated) for _ in range(count))]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(budget=budgets(), world_size=st.integers(1, 4))
 @example(budget=(Packed(9), [4]), world_size=1)

@@ -192,6 +192,7 @@ def check_forgeries(name, seed, count):
     return accepted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in ("fresh", "marks dropped")])
 def test_a_forged_state_is_refused_or_gives_only_kept_samples(backend, name):
     """On NumPy, a read outside of an array would also be an IndexError."""

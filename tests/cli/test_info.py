@@ -23,6 +23,7 @@ def line(outcome, start):
     return next(each for each in outcome.out.splitlines() if each.strip().startswith(start))
 
 
+@pytest.mark.slow
 def test_info_checks_every_usable_backend_and_names_the_one_in_use(cli):
     outcome = cli("info")
     assert outcome.code == 0
@@ -132,6 +133,7 @@ def test_version_and_wrong_usage(cli, refused):
     refused(2, "unrecognized arguments: --fast", "info", "--fast")
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_causes_no_error():
     command = [sys.executable, "-m", "gpusampler", "info"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -130,6 +130,7 @@ def test_a_config_is_previewed_as_the_drop_in_draws(config, metrics, steps, cove
         assert counts[(found.views == views).numpy()].mean() == pytest.approx(views)
 
 
+@pytest.mark.slow
 def test_a_config_is_reported_and_plotted_in_deepspeeds_steps(cli, config):
     pytest.importorskip("matplotlib")
     path = config({"seqlen": TRUNCATION, "length": BY_LENGTH, "loss": BY_LOSS}, train_batch_size=20)

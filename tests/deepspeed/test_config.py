@@ -140,6 +140,7 @@ def test_bad_arguments_are_named(arguments, message):
         build({}, **{"n": 8, "batch": 2} | arguments)
 
 
+@pytest.mark.slow
 def test_too_many_changes_are_refused(tmp_path):
     with pytest.raises(ValueError, match=rf"{METRICS}.m.schedule_config.difficulty_step .* 250,000 changes"):
         build(section({"m": truncation() | ramp(1, 10**9, 10**9)}), 8, 2)
@@ -225,6 +226,7 @@ def test_an_unreadable_file_is_named(tmp_path, data):
         load_config(tmp_path / "config.json")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*misspelling")
 @settings(max_examples=500)
 @given(data=st.data())

@@ -144,6 +144,7 @@ def joined(each_rank):
     return [flat(slices) for slices in zip(*each_rank, strict=True)]
 
 
+@pytest.mark.slow
 @each_setting
 def test_training_sees_the_samplers_batches_with_their_own_difficulties(ranks, sections, workers, feedback):
     wanted = expected(sections[workers, feedback], BEFORE + AFTER, WAVES if feedback else None)

@@ -154,6 +154,7 @@ def test_a_samplers_scheduler_refuses_another_schedule(tmp_path):
     assert scheduler.get_difficulty(1) == max(next(iter(sampler))) == 2
 
 
+@pytest.mark.slow
 def test_all_iterators_share_one_position(tmp_path, backend):
     expected, sampler = take(build(rich(tmp_path), N, 50), 30), build(rich(tmp_path), N, 50)
     first, second = iter(sampler), iter(sampler)
@@ -302,6 +303,7 @@ def test_it_is_a_batch_sampler_for_a_data_loader(tmp_path):
     assert [batch.tolist() for batch in loader] == list(build(config, N, 7, drop_last=False))
 
 
+@pytest.mark.slow
 def test_only_initialize_needs_deepspeed():
     script = """
 import sys

@@ -161,6 +161,7 @@ def theirs(folder, cases):
     return run_ranks(1, observe, cases, long_run(folder), rich(folder, clusters=folder / "resumed"))[0]
 
 
+@pytest.mark.slow
 def test_every_method_takes_the_same_arguments(theirs):
     assert parameters(DeepSpeedDataSampler) == theirs.signature
     assert {
@@ -172,6 +173,7 @@ def test_schedulers_agree_to_the_last_bit(theirs):
     assert [difficulties(CurriculumScheduler, seed) for seed in range(400)] == theirs.schedules
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(CASES))
 def test_each_step_draws_from_deepspeeds_pool_and_all_of_it(cases, theirs, backend, seed):
     config, n, functions = cases[seed]

@@ -52,6 +52,7 @@ def deepspeeds(**changes):
     return state | {"current_difficulties": difficulties, "data_cluster_paths": ["gone"]} | changes
 
 
+@pytest.mark.slow
 @with_and_without_feedback
 def test_resume_is_exact_through_reshuffles_and_writes_no_cluster_files(make, folder, backend, feedback):
     unbroken, batches, states = make(feedback), [], []
@@ -122,6 +123,7 @@ def test_a_custom_function_is_not_asked_again_about_saved_steps(make):
     assert calls == [22, 23, 24, 25]
 
 
+@pytest.mark.slow
 @with_and_without_feedback
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda sampler: pickle.loads(pickle.dumps(sampler))])
 def test_a_copy_carries_on_alike(make, backend, feedback, clone):
@@ -204,6 +206,7 @@ def test_a_pinned_state_loads_and_continues_with_its_indices(make, backend, name
     assert flat(take(sampler, 40)) == [int(index) for index in case["next"].split()]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:this state is from DeepSpeed")
 @settings(max_examples=120)
 @given(data=st.data(), name=st.sampled_from(list(PINNED)), theirs=st.booleans())

@@ -59,6 +59,7 @@ def numbers(pattern, text):
     return [float(each) for each in re.findall(pattern, text)]
 
 
+@pytest.mark.slow
 def test_the_language_model_learns_and_resumes_exactly(run):
     arguments = "--sentences 400 --steps 24 --save-every 4 --out "  # epochs of 6 steps
     whole, printed = run("curriculum_lm.py", arguments + "whole")
@@ -104,6 +105,7 @@ def test_the_language_models_sampler_draws_the_same_on_the_stand_in_for_a_gpu(ru
     assert rest == whole[4:]
 
 
+@pytest.mark.slow
 def test_the_picture_in_the_docs_can_be_made_again(run, capsys):
     pytest.importorskip("matplotlib")
     page = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8").replace("\\\n", " ")
@@ -202,6 +204,7 @@ def test_the_cost_of_padding_is_measured_three_ways(run, small_gpt2):
     assert len(numbers(r"([\d.]+) real tokens a second", printed)) == 3
 
 
+@pytest.mark.slow
 def test_the_digits_are_sampled_three_ways_and_learnt(run):
     datasets = pytest.importorskip("sklearn.datasets")
     _, printed = run("digits.py", "--seeds 2 --steps 5 150")

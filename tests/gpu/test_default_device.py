@@ -52,6 +52,7 @@ def test_methods_that_take_or_give_tensors(device):
     assert under_a_default_device(results) == results()
 
 
+@pytest.mark.slow
 def test_the_start_up_check_and_the_known_answers(monkeypatch):
     monkeypatch.setattr(startup, "CASES", STARTUP_CASES)
     assert under_a_default_device(lambda: startup.first_wrong_case(backends.default_backend())) is None

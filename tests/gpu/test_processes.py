@@ -69,6 +69,7 @@ def test_a_pickle_holds_no_gpu_memory_and_draws_the_same(name, monkeypatch):
     assert read_all({name: pickle.loads(pickled)}) == expected_on("cpu", [name])
 
 
+@pytest.mark.slow
 def test_a_spawned_child(gpu, monkeypatch):
     built = {name: used(name, on_gpu) for name in samplers.NAMES}
     if gpu == "stand-in":  # which the child does not inherit

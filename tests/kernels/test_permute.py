@@ -33,6 +33,7 @@ def assert_uniform(cells, number):
     assert stats.chisquare(counts).pvalue > UNLIKELY
 
 
+@pytest.mark.slow
 def test_a_bijection_for_every_size_up_to_2000(backend):
     for n in range(1, 2001):
         assert np.array_equal(np.sort(order(n, seed=n)), np.arange(n)), n

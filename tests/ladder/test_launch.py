@@ -16,6 +16,7 @@ from tests.ladder import runs, samplers, standin
 from tests.processes import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("grid", "order"),
     [
@@ -31,6 +32,7 @@ def test_every_kernel_gives_the_known_answers(stand_in, monkeypatch, grid, order
     runs.check_every_kernel(stand_in(thread_order=order, startup_check=True))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("stand_in")
 def test_every_kernel_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     find = ["g++", "-print-file-name=libasan.so"]

@@ -35,6 +35,7 @@ def test_a_gpu_that_fails_its_start_up_check_is_a_failure(monkeypatch, tmp_path,
     assert "FAILED: cuda:0 failed its check" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("stand_in")
 def test_a_rehearsal_in_a_checkout_that_has_no_native_library(tmp_path):
     ignore = shutil.ignore_patterns("*.so")
@@ -55,6 +56,7 @@ def test_a_rehearsal_in_a_checkout_that_has_no_native_library(tmp_path):
     assert report.count("not judged |") == len(gpu_report.TARGETS) - 1  # CuPy's time is missing
 
 
+@pytest.mark.slow
 def test_a_report_from_the_stand_in(stand_in, monkeypatch, tmp_path):
     """The steps take their branches for a GPU, and a program that finds an error plays the sanitizer."""
     stand_in()

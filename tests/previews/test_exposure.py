@@ -40,6 +40,7 @@ def curricula(draw, *, rising):
     return metrics, options, draw(st.integers(1, 60))
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(curricula(rising=True))
 def test_a_rising_curriculum_is_predicted_cluster_by_cluster(case):
@@ -62,6 +63,7 @@ def test_a_rising_curriculum_is_predicted_cluster_by_cluster(case):
             assert never[cluster] == pytest.approx((counts[cluster] == 0).mean())
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(curricula(rising=False))
 def test_any_curriculum_is_right_about_what_is_certain(case):
@@ -103,6 +105,7 @@ BY_CHANCE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_CHANCE)
 def test_expectations_are_the_means_over_seeds(name):
     metrics, steps, options = BY_CHANCE[name]

@@ -111,6 +111,7 @@ def test_the_histogram_is_numpys(values):
     assert profile.counts.sum() == 5000
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_names_stay_text_in_a_plot_whatever_the_settings(tmp_path):
     matplotlib = pytest.importorskip("matplotlib")

@@ -27,6 +27,7 @@ def test_clusters_contribute_by_size_and_give_every_member_before_any_twice(back
             assert [part.sum() for part in np.split(these, [100, 400])] == [7, 21, 42]
 
 
+@pytest.mark.slow
 def test_tiny_clusters_get_their_share_in_the_long_run(backend):
     sampler = CurriculumSampler(Metric(IDS, Discrete([0, 2, 999], [1, 2])), batch_size=30, steps_per_epoch=1)
     sampler.seek(2)
@@ -105,6 +106,7 @@ def test_difficulties(backend):
     assert CurriculumSampler(metrics["z"], batch_size=4).difficulties(0) == {"difficulty": 8}
 
 
+@pytest.mark.slow
 def test_a_far_seek_lands_where_iteration_would(backend):
     def make():
         return CurriculumSampler(
@@ -180,6 +182,7 @@ def test_a_bad_feedback_value_loses_nothing(backend, weights, bad, error):
     assert list(sampler) == list(CurriculumSampler(Metric(IDS, coach), weights=weights, batch_size=100))[2:]
 
 
+@pytest.mark.slow
 def test_the_pool_sizes_of_many_stages(backend):
     sampler = CurriculumSampler(
         Metric(np.arange(3000)[::-1], Linear(0, 2999, 2999, increment=1)), batch_size=2

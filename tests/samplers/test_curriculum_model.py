@@ -127,6 +127,7 @@ def check(metrics, feedback, **options):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(cases())
 @example(case([(np.array([7]), Linear(7, 9, 4), "value")]))
@@ -141,6 +142,7 @@ def test_generated_curricula(backend, drawn):
     check(**drawn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [{}, {"unseen_first": True}, {"weights": list(range(1, 701))}])
 @pytest.mark.parametrize("limits", [{}, {"NARROW_IDS": 1}, {"MAX_STAGES": 3}])
 def test_larger_curricula_with_wide_ids_and_split_legs(backend, monkeypatch, mode, limits):

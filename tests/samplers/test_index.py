@@ -37,6 +37,7 @@ def test_weighted_draws_equal_the_model(backend, weights, seed, start):
     assert all(weights[i] > 0 for i in expected)
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_24_weights(backend):
     n = 2**24 + 3
     weights = np.zeros(n, np.float32)

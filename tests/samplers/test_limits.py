@@ -40,6 +40,7 @@ with pytest.raises(MemoryError, match=r"over 200,000,000 samples needs about 1.6
 """
 
 
+@pytest.mark.slow
 def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time():
     pytest.importorskip("psutil")
     done = subprocess.run([sys.executable, "-c", CAPPED], capture_output=True, text=True)

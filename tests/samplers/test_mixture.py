@@ -22,6 +22,7 @@ def by_source(ids, sizes):
     return np.bincount(np.searchsorted(np.cumsum(sizes), ids, side="right"), minlength=len(sizes))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     sizes=st.lists(st.integers(1, 30), min_size=1, max_size=5),
@@ -77,6 +78,7 @@ def test_each_epoch_meets_the_shares_to_within_one(backend, weights, temperature
             assert share or not count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 43, 64, 171])
 def test_under_feedback_each_step_and_each_epoch_meet_the_shares_to_within_one(backend, steps):
     sizes = [50] * 40
@@ -90,6 +92,7 @@ def test_under_feedback_each_step_and_each_epoch_meet_the_shares_to_within_one(b
         assert (abs(epoch.sum(0) * row.sum() - 23 * steps * row) < row.sum()).all()
 
 
+@pytest.mark.slow
 def test_feedback_that_changes_at_every_step_favours_no_source(backend):
     rows = [[1, 3, 0], [0, 3, 1]]
     sampler = MixtureSampler([9, 9, 9], lambda step: rows[step % 2], batch_size=1, steps_per_epoch=64)

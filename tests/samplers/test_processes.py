@@ -85,6 +85,7 @@ def test_an_iterator_goes_on_in_a_forked_child_and_in_its_parent(backend, monkey
     assert child.exitcode == 0
 
 
+@pytest.mark.slow
 @each_kind
 def test_an_abandoned_iterator_keeps_nothing_alive(backend, kind):
     sampler = WITH_BLENDS[kind]()
@@ -97,6 +98,7 @@ def test_an_abandoned_iterator_keeps_nothing_alive(backend, kind):
     assert stream() is None
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_a_million_batches():
     sampler = CurriculumSampler(Metric(np.arange(50_000), Linear(1000, 50_000, 10**5)), batch_size=1)
     deque(sampler, 0)
@@ -114,6 +116,7 @@ def test_memory_stays_flat_over_a_million_batches():
     assert kept < 100_000
 
 
+@pytest.mark.slow
 def test_importing_is_light_and_exiting_in_mid_epoch_is_quiet():
     script = """
 import collections, sys, threading, time, torch, gpusampler, gpusampler.deepspeed

@@ -98,6 +98,7 @@ def on_each_rank(backend_name):
     return results
 
 
+@pytest.mark.slow
 def test_three_gloo_processes(backend):
     results = run_ranks(3, on_each_rank, backend.name)
     for kind, make in WITH_BLENDS.items():

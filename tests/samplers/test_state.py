@@ -168,6 +168,7 @@ JUNK = st.recursive(
 )
 
 
+@pytest.mark.slow
 @each_kind
 @settings(max_examples=60)
 @given(data=st.data())
@@ -208,6 +209,7 @@ def test_states_saved_by_version_1_go_on_exactly(kind):
     assert flat(epochs(sampler, 2)) == saved["then"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["plain", "unseen_first", "weights", "mixture"])
 @settings(max_examples=25)
 @given(

@@ -105,6 +105,7 @@ class Job(RuleBasedStateMachine):
             assert (state["epoch"], state["position"]) == (self.epoch, self.position)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:epoch . is being replayed")
 @pytest.mark.parametrize("kind", ALL)
 def test_random_sequences(backend, kind):

@@ -30,6 +30,7 @@ def test_a_run_without_workers_resumes_at_every_step(backend, kind):
         assert [run(kind, step, rank) for rank in range(2)] == [batches[step:] for batches in whole]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_forked_workers(kind, persistent):

@@ -58,6 +58,7 @@ def priority(**options):
     return sampler, Loader(range(N), sampler, collate_fn=list, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "workers"), EACH_SETUP)
 def test_a_run_resumes_from_any_batch(kind, workers, tmp_path):
     def train(run, state):

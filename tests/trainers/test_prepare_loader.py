@@ -90,6 +90,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_any_kind_of_loader_resumes_from_any_batch(backend, accelerator, shape):
     def new():
@@ -155,6 +156,7 @@ def test_a_priority_sampler_resumes_with_its_latest_weights(accelerator, tmp_pat
     assert batches(loader) == [[7] * 12] * (STEPS - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, WORKERS])
 @pytest.mark.parametrize("kind", KINDS)
 def test_skip_first_batches_on_top_of_a_loaded_state_skips_once(accelerator, kind, options):

@@ -28,6 +28,7 @@ def check_passes(passes, start=0):
     assert len(set(map(tuple, passes[0]))) == EPOCHS - start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_pipeline_resumes_from_a_step(backend, kind):
     def run(rank, step):
@@ -39,6 +40,7 @@ def test_a_pipeline_resumes_from_a_step(backend, kind):
         assert run(1, step) == whole[1][step:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [0, 1])
 @pytest.mark.parametrize("embed", [embed_shuffle, their_utils.embed_shuffle], ids=["ours", "theirs"])
 def test_either_embed_shuffle_reshuffles_each_pipeline(backend, embed, start):
@@ -80,6 +82,7 @@ def test_our_sampler_meets_their_protocols():
     assert [next(repeated) for _ in range(N)] == order(0, 0) + order(1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "methods"), [(0, ["fork", "fork"]), (1, ["fork", "spawn"])])
 def test_a_subprocess_reshuffles_and_resumes_at_an_epoch(monkeypatch, start, methods):
     passes = []

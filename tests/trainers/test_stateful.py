@@ -38,6 +38,7 @@ def run(kind, rank=0, **names):
     return seen, saved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_checkpoint_of_one_rank_resumes_both_and_then_resumes_again(backend, kind):
     (first, saved), (second, _) = run(kind, 0), run(kind, 1)
@@ -51,6 +52,7 @@ def test_every_checkpoint_of_one_rank_resumes_both_and_then_resumes_again(backen
             assert run(kind, 0, checkpoint=again)[0] == rest[more:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options"), [("random", PERSISTENT), ("curriculum", WORKERS)], ids=KINDS)
 def test_every_checkpoint_of_an_epoch_resumes_with_workers(kind, options):
     whole, saved = run(kind, options=options)
@@ -101,6 +103,7 @@ def test_a_loop_that_counts_steps_resumes_anywhere(backend, kind, steered):
         assert train(kind, {}, steered, done, state)[0] == whole[done:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steered", [True, False], ids=["set_epoch", "no set_epoch"])
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_loop_that_counts_steps_resumes_anywhere_with_workers(kind, steered, request):
