@@ -7,10 +7,9 @@ import pytest
 from gpusampler.backends import cuda, signatures
 from tests.ladder import nvrtc
 
-pytestmark = pytest.mark.slow
 NAMES = sorted(signatures.NAMES.values())
 REGISTERS_A_BLOCK = 65536
-pytestmark = pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])]
 
 
 def test_every_kernel_builds_without_a_warning(architecture):
