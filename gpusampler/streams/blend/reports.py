@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+
 import numpy as np
 from torch import Tensor
 
@@ -56,7 +58,16 @@ def search(
     """Draw some steps from `first` on. Return the step after them, and those of them that show an index."""
     backend, (items, change) = stream.backend, stream.schedule.sizes.at(first)
     wanted = _BLOCKS_A_SEARCH * backend.largest_block // (items * stream.repeats * samples_an_item)
-    count = min(max(wanted, 1), min(stop, change) - first)
+    count = min(max(wanted, 1), min(stop, change, stream.lap_table(first)[1]) - first)
+    # The sample's own source is cheaper to go through, and mostly shows that these steps lack it.
+    source = bisect.bisect_right(stream.bases, index) - 1
+    before, after = (stream.history.given(source, step) for step in (first, first + count))
+    if before == after:
+        return first + count, []
+    if 2 * (after - before) < count * items:
+        own = stream.draw_source(seed, source, first, before, after - before)
+        if own and not len(backend.places_of(stream.indices(seed, own)[0], index)):
+            return first + count, []
     indices, ends = stream.steps(seed, first, count)
     places = backend.send_to_host(backend.places_of(indices, index))()
     return first + count, (first + np.unique(np.searchsorted(ends, places, side="right"))).tolist()

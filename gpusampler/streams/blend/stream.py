@@ -106,7 +106,7 @@ class BlendStream:
         slots, first = items * self.repeats, step
         step, last = (first + rank_slice.position(i) // slots for i in (0, count - 1))
         while step <= last:
-            table, covered = self._lap_table(step)
+            table, covered = self.lap_table(step)
             phase, done, stop = self.history.shares_at(step)
             stop, zero = min(stop, covered, last + 1), (step - first) * slots
             out, own = rank_slice.split(drawn.items, zero, (stop - first) * slots)
@@ -141,7 +141,7 @@ class BlendStream:
 
     def draw_source(self, seed: int, source: int, step: int, first: int, count: int) -> Drawn | None:
         """Queue a source's items from number `first`, which come from `step` on; None if no table has all."""
-        table, covered = self._lap_table(step)
+        table, covered = self.lap_table(step)
         if covered <= self.schedule.events[-1] and first + count > self.history.given(source, covered):
             return None
         drawn, positions = self._empty(count), RankSlice(0, 1, 1).for_kernel()
@@ -196,7 +196,7 @@ class BlendStream:
     def _table(self, sources: Sequence[int], phases: Iterable[Sequence[LapPhase]]) -> Array:
         return self._lap_tables.build(sources, phases, self.usual.addresses, self.carried.addresses)
 
-    def _lap_table(self, step: int) -> tuple[Tensor, int]:
+    def lap_table(self, step: int) -> tuple[Tensor, int]:
         """Return a table that serves a step, and the first step that it does not serve."""
         if self._laps is None or not self._laps[0] <= step < self._laps[1]:
             phases, stop = self.history.phases_from(step)
