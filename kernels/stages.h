@@ -90,10 +90,10 @@ struct Unlock {
     u64 below[L], tie[L];
     values.load(first, lanes, key);
     cutoffs.rank(first, lanes, key, below, tie);
-    u64 id[L];
-    EACH_LANE id[lane] = first + lane;
-    values.ids.look_up(id, lanes);
-    EACH_LANE stage[id[lane]] = larger(stage[id[lane]], (u16)stage_of[below[lane]]);
+    EACH_LANE {
+      u16& own = stage[values.ids.at(first + lane)];
+      own = larger(own, (u16)stage_of[below[lane]]);
+    }
   }
 };
 
