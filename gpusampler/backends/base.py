@@ -99,7 +99,7 @@ class Backend(ABC):
     def hand_over(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Prepare to pass on a tensor made `aside`. The function returned makes it safe for its caller."""
 
-    def places_of(self, tensor: Tensor, value: int) -> Tensor:
+    def where_equal(self, tensor: Tensor, value: int) -> Tensor:
         """Return where a tensor holds a value. Waits for the device."""
         return (tensor == value).nonzero().view(-1)
 
@@ -149,7 +149,7 @@ class HostBackend(Backend):
     def search(self, ascending: Tensor, targets: Tensor) -> Tensor:
         return torch.from_numpy(np.searchsorted(ascending.numpy(), targets.numpy(), side="right"))
 
-    def places_of(self, tensor: Tensor, value: int) -> Tensor:
+    def where_equal(self, tensor: Tensor, value: int) -> Tensor:
         return torch.from_numpy(np.flatnonzero(tensor.numpy() == value))
 
     def has_zero(self, tensor: Tensor) -> bool:

@@ -60,12 +60,20 @@ def sort_ids(
 
 
 def sort_by_stage(
-    backend: Backend, stage: Tensor, stages: int, ids: Tensor | None, n: int
+    backend: Backend, stage: Tensor, stages: int, ids: Tensor | None
 ) -> tuple[Tensor, list[int]]:
-    """Return some of n ids, by default all, in the order of their stages, and how many each has. Waits."""
+    """Return some ids, by default all, in the order of their stages, and how many each has. Waits."""
     chunks = count_keys(backend, _at(backend, stage, ids), stages)
     sizes = chunks.counters[-1].tolist()
-    return place_sorted(backend, chunks, backend.empty(chunks.n, id_dtype(n)), ids), sizes
+    return place_sorted(backend, chunks, backend.empty(chunks.n, id_dtype(len(stage))), ids), sizes
+
+
+def flag_all_but(backend: Backend, n: int, ids: Tensor | None, count: int) -> Tensor:
+    """Return a flag for each of n samples, which is 1 except for the first `count` ids."""
+    flags = backend.zeros(n, torch.int16)
+    backend.launch(sig.SetFlags(flags, sig.Ids(), value=1), n)
+    backend.launch(sig.SetFlags(flags, sig.Ids.of(ids), value=0), count)
+    return flags
 
 
 def keep_unflagged(backend: Backend, flags: Tensor, ids: Tensor | None = None) -> Tensor:

@@ -95,7 +95,7 @@ def arrange(
         ids = sort_ids(backend, keys.values, keys.least, keys.most, ids)
     steps, bounds = [0], [count]
     if stages:
-        ids, sizes = sort_by_stage(backend, stages[0], len(stages[1]), ids, size)
+        ids, sizes = sort_by_stage(backend, stages[0], len(stages[1]), ids)
         steps = [step for step, each in zip(stages[1], sizes, strict=True) if each]
         bounds = np.cumsum([each for each in sizes if each]).tolist()
     if rule is None:

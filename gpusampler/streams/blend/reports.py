@@ -66,10 +66,10 @@ def search(
         return first + count, []
     if 2 * (after - before) < count * items:
         own = stream.draw_source(seed, source, first, before, after - before)
-        if own and not len(backend.places_of(stream.indices(seed, own)[0], index)):
+        if own and not len(backend.where_equal(stream.indices(seed, own)[0], index)):
             return first + count, []
     indices, ends = stream.steps(seed, first, count)
-    places = backend.send_to_host(backend.places_of(indices, index))()
+    places = backend.send_to_host(backend.where_equal(indices, index))()
     return first + count, (first + np.unique(np.searchsorted(ends, places, side="right"))).tolist()
 
 

@@ -16,7 +16,7 @@ from gpusampler.streams.blend.members import NEVER, Arranged, Keys, Members, arr
 from gpusampler.streams.columns import Column, UserArray, refuse, summarize
 from gpusampler.streams.criteria import CRITERIA, ByValue
 from gpusampler.streams.pools import MAX_STAGES
-from gpusampler.streams.sorting import gather, keep_unflagged
+from gpusampler.streams.sorting import flag_all_but, gather, keep_unflagged
 from gpusampler.streams.stages import Change
 
 SHUFFLED, IN_ORDER = "shuffled", "in order"
@@ -86,11 +86,11 @@ def _kept(backend: Backend, source: SourceOrder) -> Tensor | None:
     """Return the ids that `ids` and `exclude` leave: ascending, unless the order of `ids` is wanted."""
     if source.ids is None and source.exclude is None:
         return None
-    dropped, listed = backend.zeros(source.size, torch.int16), None
-    if source.ids:
+    if source.ids is None:
+        dropped, listed = backend.zeros(source.size, torch.int16), None
+    else:
         listed = _listed(backend, source.ids, source.size)
-        backend.launch(sig.SetFlags(dropped, sig.Ids(), value=1), source.size)
-        backend.launch(sig.SetFlags(dropped, sig.Ids.of(listed), value=0), len(listed))
+        dropped = flag_all_but(backend, source.size, listed, len(listed))
         if len(keep_unflagged(backend, dropped)) < len(listed):
             ascending = listed.sort().values
             twice = int(ascending[1:][ascending[1:] == ascending[:-1]][0])
@@ -104,7 +104,7 @@ def _kept(backend: Backend, source: SourceOrder) -> Tensor | None:
 def _listed(backend: Backend, array: UserArray, size: int) -> Tensor:
     """Return the ids that a list or a mask names, as int64 on the device."""
     if array.data.dtype == torch.bool:
-        return backend.places_of(backend.take(array.data), True)
+        return backend.where_equal(backend.take(array.data), True)
     if not len(array.data):
         return backend.empty(0)
     column = Column.load(backend, array)

@@ -25,7 +25,7 @@ from gpusampler.streams.blend.shares import Shares
 from gpusampler.streams.blend.source import IN_ORDER
 from gpusampler.streams.blend.store import Store
 from gpusampler.streams.blend.stream import BlendStream, Start
-from gpusampler.streams.sorting import keep_unflagged
+from gpusampler.streams.sorting import flag_all_but, keep_unflagged
 
 _SAMPLES_AT_ONCE = 1 << 24
 MAX_MARKED = 2**34
@@ -166,9 +166,7 @@ def _rearranged(stream: BlendStream, source: int, carried: Carried) -> Arranged:
     if size > MAX_MARKED:
         raise ValueError(_too_large(stream.names[source], size))
     if ids is not None or carried.marks or not count:
-        dropped = backend.zeros(size, torch.int16)
-        backend.launch(sig.SetFlags(dropped, sig.Ids(), value=1), size)
-        backend.launch(sig.SetFlags(dropped, sig.Ids.of(ids), value=0), count)
+        dropped = flag_all_but(backend, size, ids, count)
         _unpack(stream, carried.marks, dropped)
         kept = keep_unflagged(backend, dropped, ids if stream.styles[source] == IN_ORDER else None)
         del dropped
