@@ -1,4 +1,4 @@
-"""Runs the code blocks of docs/trainers.md, on a small dataset whose samples are their own ids."""
+"""Runs the code blocks of the pages on trainers, on a small dataset whose samples are their own ids."""
 
 import functools
 import re
@@ -12,7 +12,7 @@ DATASET = range(N)
 LENGTHS = [1 + 7 * i % N for i in DATASET]
 RAMP = Linear(24, N, STEPS)  # Every sample is eligible from the second epoch on.
 KINDS = ["random", "curriculum"]
-PAGE = ROOT / "docs" / "trainers.md"
+PAGES = [ROOT / "docs" / name for name in ("trainers.md", "hugging-face.md")]
 
 
 def make_sampler(kind, batch_size, accumulation=1, **ranks):
@@ -25,9 +25,11 @@ def make_sampler(kind, batch_size, accumulation=1, **ranks):
 @functools.cache
 def recipe(heading):
     """Compile the first block under a heading, so that a traceback shows the page's own lines."""
-    text = PAGE.read_text()
-    found = re.search(rf"^#+ {re.escape(heading)}\n.*?^```python\n(.*?)^```", text, re.M | re.S)
-    return compile("\n" * text.count("\n", 0, found.start(1)) + found[1], PAGE, "exec")
+    for page in PAGES:
+        text = page.read_text()
+        if found := re.search(rf"^#+ {re.escape(heading)}\n.*?^```python\n(.*?)^```", text, re.M | re.S):
+            return compile("\n" * text.count("\n", 0, found.start(1)) + found[1], page, "exec")
+    raise LookupError(heading)
 
 
 def run_recipe(heading, kind, *, ranks=None, accumulation=1, **names):
