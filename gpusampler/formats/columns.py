@@ -124,12 +124,7 @@ def check_indexes(column: FileColumn) -> Iterator[str]:
             index = np.array([int(number[0]) for number in numbers if number])
         if _ascends(index):
             continue
-        values = _floats(column.values)
-        # Ids that count the rows give the file a second order. A shuffled table is often the dataset itself.
-        counts_rows = index.min() in (0, 1) and np.array_equal(
-            np.sort(index), np.arange(len(values)) + index.min()
-        )
-        if counts_rows and _ascends(values) != _ascends(values[::-1]):
+        if shows_sorting(index, column.values):
             raise BadFile(
                 f"{where} shows that the rows were sorted by their values, so a row's position and its id "
                 "name different samples. Sort the rows by it, or drop it if the dataset is sorted too"
@@ -138,6 +133,15 @@ def check_indexes(column: FileColumn) -> Iterator[str]:
             f"{where} is not in ascending order, but values are read in row order. "
             "If it holds the samples' positions in the dataset, sort the rows by it"
         )
+
+
+def shows_sorting(index: NDArray[Any], values: NDArray[Any] | torch.Tensor) -> bool:
+    """Tell whether an index that is out of order shows that the rows were sorted by their values."""
+    floats = _floats(values)
+    if _ascends(floats) == _ascends(floats[::-1]) or index.min() not in (0, 1):
+        return False
+    # Ids that count the rows give a table a second order. A shuffled table is often the dataset itself.
+    return np.array_equal(np.sort(index), np.arange(max(len(index), len(floats))) + index.min())
 
 
 def _ascends(array: NDArray[Any]) -> bool:

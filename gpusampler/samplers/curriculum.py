@@ -18,7 +18,6 @@ from gpusampler.runtime.timeline import Timeline
 from gpusampler.samplers.index import weights_array
 from gpusampler.samplers.metrics import Metric, describe, difficulty_row, named_metrics, wrong_units
 from gpusampler.schedules import abridged, is_fixed
-from gpusampler.streams.columns import UserArray
 from gpusampler.streams.curriculum import CurriculumOrder, CurriculumStream
 
 
@@ -73,7 +72,7 @@ class CurriculumSampler(ScheduledSampler[CurriculumStream]):
         schedules = [metric._schedule for metric in named.values()]
         timeline = Timeline(schedules, len(named), functools.partial(difficulty_row, self._names))
         order = CurriculumOrder(
-            [UserArray(f"metric {name!r}", metric._values) for name, metric in named.items()],
+            [metric._array(f"metric {name!r}") for name, metric in named.items()],
             self._layout(timeline, unseen_first=self._unseen_first),
             tuple(timeline.changes),
             by=[metric._by for metric in named.values()],

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler, Sampler
 
 from gpusampler import checks
-from gpusampler.arrays import as_vector, is_sized
+from gpusampler.arrays import as_column, is_sized
 from gpusampler.misuse import DatasetLengths, length_of
 from gpusampler.runtime.control import Control
 from gpusampler.runtime.cursor import Pass, Place
@@ -314,10 +314,10 @@ class Batched(Sampler[list[int]]):
 
 
 def weights_array(weights: Any, n: int) -> UserArray:
-    vector = as_vector("weights", weights)
-    if len(vector) != n:
-        raise ValueError(f"weights must have one entry for each of the {n} samples; found {len(vector)}")
-    return UserArray("weights", vector, weights=True)
+    array = as_column("weights", weights)
+    if len(array.data) != n:
+        raise ValueError(f"weights must have one entry for each of the {n} samples; found {len(array.data)}")
+    return array._replace(weights=True)
 
 
 def _size(n: Any) -> int:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpusampler import checks
-from gpusampler.arrays import as_vector
+from gpusampler.arrays import as_column
 from gpusampler.checks import Number
 from gpusampler.misuse import ReadOnce
 from gpusampler.runtime.timeline import Row
 from gpusampler.schedules import MAX_STEP, Root, is_fixed
+from gpusampler.streams.columns import UserArray
 from gpusampler.streams.criteria import CRITERIA
 
 
@@ -33,9 +34,13 @@ class Metric(ReadOnce):
             raise TypeError(f"schedule must be a Linear, Root or Discrete, or a callable; found {found}")
         if not isinstance(by, str) or by not in CRITERIA:
             raise ValueError(f'by must be "value" or "percentile"; found {by!r}')
-        self._values = as_vector("values", values)
+        self._column = as_column("values", values)
+        self._values = self._column.data
         self._schedule = schedule
         self._by = by
+
+    def _array(self, name: str) -> UserArray:
+        return self._column._replace(name=name)
 
 
 def named_metrics(metrics: Any) -> dict[str, Metric]:

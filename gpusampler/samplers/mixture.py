@@ -33,7 +33,7 @@ class _Classes:
     """Stands in for `sizes` when the sources are the classes of some labels."""
 
     labels: UserArray
-    names: list[Any]
+    names: Sequence[Any]
     sizes: list[int]
 
 
@@ -106,12 +106,13 @@ class MixtureSampler(ScheduledSampler[StagedStream]):
     def from_labels(cls, labels: Any, weights: Any = None, **options: Any) -> MixtureSampler:
         """Return a mixture whose sources are the classes, in ascending order, by default in equal shares.
 
-        `labels` has a number or a string for each sample, and indices address it. `weights` may also be
-        a dict or a pandas Series by class. The keywords are the constructor's.
+        `labels` has a number, a string or a tuple for each sample, and indices address it. `weights`
+        may also be a dict or a pandas Series by class. The keywords are the constructor's.
         """
-        names, vector = as_labels(labels)
-        classes, sizes = mixture.count_classes(vector)
-        return cls(_Classes(UserArray("labels", vector), names or classes, sizes), weights, **options)
+        array, names = as_labels(labels)
+        array.refuse_missing()
+        classes, sizes = mixture.count_classes(array.data)
+        return cls(_Classes(array, names or classes, sizes), weights, **options)
 
     def _config(self) -> dict[str, Any]:
         return {**super()._config(), **self._description, "data": self._placement.digest}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpusampler import checks
-from gpusampler.arrays import as_vector
+from gpusampler.arrays import as_column, as_vector
 from gpusampler.backends import signatures as sig
 from gpusampler.runtime import state as states
 from gpusampler.runtime.cursor import Place
@@ -20,7 +20,7 @@ from gpusampler.runtime.readahead import Items
 from gpusampler.runtime.stepped import FixedBatchSampler
 from gpusampler.samplers.index import weights_array
 from gpusampler.streams.base import MAX_POSITION
-from gpusampler.streams.columns import Column, UserArray, summarize
+from gpusampler.streams.columns import Column, summarize
 from gpusampler.streams.sum_tree import PADDING, PriorityOrder, SumTree
 
 
@@ -52,7 +52,7 @@ class PrioritySampler(FixedBatchSampler):
         seed: int = 0,
         device: Device = None,
     ) -> None:
-        array = UserArray("weights", as_vector("weights", weights), weights=True)
+        array = as_column("weights", weights)._replace(weights=True)
         ranks = Ranks.find(rank, world_size, group)
         super().__init__(len(array.data), batch_size, grad_accum_steps, steps_per_epoch, ranks, seed)
         self._placement = Placement(device, PriorityOrder(array, self.seed))

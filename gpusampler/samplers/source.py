@@ -14,10 +14,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from gpusampler import checks
-from gpusampler.arrays import MAX_VALUES, as_labels, as_vector, is_sized
+from gpusampler.arrays import MAX_VALUES, Labels, as_labels, as_lengths, as_vector, is_sized
 from gpusampler.misuse import length_of
 from gpusampler.runtime.timeline import Timeline
-from gpusampler.samplers.lengths import as_lengths
 from gpusampler.samplers.metrics import Metric, difficulty_row, named_metrics
 from gpusampler.schedules import is_fixed
 from gpusampler.streams.base import MAX_SAMPLES
@@ -55,7 +54,7 @@ class Source:
         shuffle: False keeps the order of `ids`, or else ascending order. `Blocks` is for slow storage.
     """
 
-    __slots__ = ("_arrays", "_dataset", "_metrics", "_size", "_style", "_timeline")
+    __slots__ = ("_arrays", "_dataset", "_labels", "_metrics", "_size", "_style", "_timeline")
 
     def __init__(
         self,
@@ -75,15 +74,19 @@ class Source:
             self._style = shuffle.size, shuffle.window
         elif shuffle is not True and not checks.flag("shuffle", shuffle):
             self._style = IN_ORDER
-        self._arrays: dict[str, Tensor] = {}
+        self._arrays: dict[str, UserArray] = {}
+        self._labels: Labels | None = None
         if ids is not None:
-            self._arrays["ids"] = _ids("ids", ids, size)
+            self._arrays["ids"] = UserArray("ids", _ids("ids", ids, size))
         if exclude is not None:
-            self._arrays["exclude"] = _ids("exclude", exclude, size)
+            self._arrays["exclude"] = UserArray("exclude", _ids("exclude", exclude, size))
         if lengths is not None:
-            self._arrays["lengths"] = _one_each("lengths", as_lengths(lengths), size)
+            self._arrays["lengths"] = as_lengths(lengths)
+            _one_each("lengths", self._arrays["lengths"].data, size)
         if labels is not None:
-            self._arrays["labels"] = _one_each("labels", as_labels(labels)[1], size)
+            self._labels = as_labels(labels)
+            self._arrays["labels"] = self._labels.array
+            _one_each("labels", self._labels.array.data, size)
         self._metrics = {} if metrics is None else dict(sorted(named_metrics(metrics).items()))
         self._timeline = self._curriculum() if self._metrics else None
 
@@ -121,10 +124,10 @@ class Source:
             name,
             self._size,
             self._style,
-            metrics=[UserArray(f"metric {key!r} {of}", metric._values) for key, metric in metrics.items()],
+            metrics=[metric._array(f"metric {key!r} {of}") for key, metric in metrics.items()],
             by=[metric._by for metric in metrics.values()],
             changes=self._timeline.changes if self._timeline else (),
-            **{key: UserArray(f"{key} {of}", array) for key, array in self._arrays.items()},
+            **{key: array._replace(name=f"{key} {of}") for key, array in self._arrays.items()},
         )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
-from gpusampler.backends.base import raw_array
+from gpusampler.backends.base import Array, raw_array
 from gpusampler.checks import Number
 
 
@@ -22,6 +22,16 @@ class UserArray(NamedTuple):
     name: str
     data: Tensor
     weights: bool = False
+    missing: Tensor | None = None
+    """A mask, on the host, of the samples that have no value. `data` holds 0 for them."""
+
+    def refuse_missing(self, ids: Tensor | None = None) -> None:
+        """Raise an error if a sample, among some ids or all, has no value."""
+        if self.missing is not None and len(found := _where(self.missing, ids)):
+            raise ValueError(
+                f"{self.name} must have a value for every sample that is used; found {len(found):,} missing "
+                f"or NaN, the first at index {found[0]}"
+            )
 
 
 class Column(NamedTuple):
@@ -39,6 +49,7 @@ class Column(NamedTuple):
 
         Waits for the device.
         """
+        array.refuse_missing(ids)
         values = sig.Values.of(backend.take(array.data), real=array.weights, ids=ids)
         column = cls(array.name, values, *summarize(backend, values, len(array.data if ids is None else ids)))
         largest = max(-column.least, column.most)
@@ -107,9 +118,11 @@ def summarize(backend: Backend, values: sig.Values, n: int, start: int = 0) -> t
 
 def refuse(array: UserArray, rule: str, bad: Tensor, ids: Tensor | None = None, remedy: str = "") -> None:
     """Raise an error that names the first sample that is `bad`, among some ids or all, if there is one."""
-    found = bad.cpu().numpy().nonzero()[0]
-    if ids is not None:
-        found = found[np.isin(found, raw_array(ids.cpu()))]
-    if len(found):
+    if len(found := _where(bad, ids)):
         where = f"found {array.data[int(found[0])].item()} at index {found[0]}"
         raise ValueError(f"{array.name} must {rule}; {where}{remedy and f'. To go on, {remedy}'}")
+
+
+def _where(mask: Tensor, ids: Tensor | None) -> Array:
+    found = mask.cpu().numpy().nonzero()[0]
+    return found if ids is None else found[np.isin(found, raw_array(ids.cpu()))]

@@ -90,7 +90,7 @@ def test_large_ints_and_bools_stay_exact():
         (lambda: [[1, 2], [3, 4]], ValueError, r"shape \[n\] or \[n, 1\]; found \[2, 2\]"),
         (lambda: [[1], [3, 4]], ValueError, "one number a sample"),
         (lambda: ["1", "2"], TypeError, "found text"),
-        (lambda: [1, None], TypeError, "found None at index 1"),
+        (lambda: [1, None], ValueError, "1 missing or NaN, the first at index 1"),
         (lambda: [1j], TypeError, "found complex128"),
         (lambda: torch.ones(2, dtype=torch.complex64), TypeError, "found torch.complex64"),
         (lambda: [-1, 2**63], ValueError, "must fit int64 or uint64"),
@@ -104,7 +104,7 @@ def test_large_ints_and_bools_stay_exact():
 )
 def test_errors(make, error, message):
     with pytest.raises(error, match=message):
-        Metric(make(), Linear(0, 1, 1))
+        CurriculumSampler(Metric(make(), Linear(0, 1, 1)), batch_size=1)
 
 
 def test_a_path_that_needs_a_column_says_how_to_name_it(tmp_path):

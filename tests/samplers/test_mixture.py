@@ -180,7 +180,7 @@ def test_errors_at_construction(backend, sizes, weights, options, error, message
 def test_bad_labels():
     with pytest.raises(ValueError, match="labels must not hold NaN"):
         MixtureSampler.from_labels([1.0, math.nan], batch_size=2)
-    with pytest.raises(TypeError, match="all strings or all numbers"):
+    with pytest.raises(ValueError, match="labels must have a value for every sample"):
         MixtureSampler.from_labels([None, "a"], batch_size=2)
 
 

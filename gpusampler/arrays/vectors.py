@@ -1,10 +1,10 @@
-"""Any array that a user passes, as a one-dimensional tensor."""
+"""A column of numbers as a one-dimensional tensor."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,18 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from gpusampler import formats
+from gpusampler.arrays.cells import Cells, open_column
+from gpusampler.formats.columns import shows_sorting
 from gpusampler.formats.errors import ColumnNeeded
 from gpusampler.formats.exact import DTYPES, Inexact, without_rounding
+from gpusampler.streams.columns import UserArray
 
 MAX_VALUES = 2**40
+
+
+def as_column(name: str, value: Any) -> UserArray:
+    """Return a number for each sample. One that is missing is refused only if its sample is drawn from."""
+    return filled(name, open_column(value))
 
 
 def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
@@ -26,6 +34,30 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
     """
     if type(value) is Tensor and _is_ready(value) and (allow_empty or value.numel()):
         return value.detach()  # the common case, which a training loop meets at every step
+    array = filled(name, open_column(value)._replace(row_numbers=None), allow_empty=allow_empty)
+    array.refuse_missing()
+    return array.data
+
+
+def filled(name: str, cells: Cells, *, allow_empty: bool = False) -> UserArray:
+    """Return cells that are numbers as an array, with 0 in place of those that are missing."""
+    data, missing = _tensor(name, cells.present), cells.missing
+    if cells.row_numbers is not None and shows_sorting(cells.row_numbers, data):
+        warnings.warn(
+            f"the index of {name} shows that it was sorted by value, but it is read by position. Undo that "
+            "with sort_index(), or use reset_index(drop=True) if the dataset is sorted too",
+            stacklevel=4,
+        )
+    if missing is not None:
+        whole = np.zeros(len(missing), data.numpy().dtype)
+        whole[~missing] = data.numpy()
+        data = torch.from_numpy(whole)
+    if len(data) == 0 and not allow_empty:
+        raise ValueError(f"{name} must not be empty")
+    return UserArray(name, data, missing=None if missing is None else torch.from_numpy(missing))
+
+
+def _tensor(name: str, value: Any) -> Tensor:
     # Now, since a broadcast array or a range can claim more than any memory holds.
     if isinstance(value, np.ndarray | Tensor | range) and is_sized(value) and len(value) > MAX_VALUES:
         raise ValueError(f"{name} must have at most 2^40 values; found {len(value)}")
@@ -45,8 +77,6 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
         raise TypeError(f"{name} must hold ints, or floats of 16 to 64 bits; found {tensor.dtype}")
     if tensor.dim() == 0 or tensor.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} must have shape [n] or [n, 1]; found {list(tensor.shape)}")
-    if len(tensor) == 0 and not allow_empty:
-        raise ValueError(f"{name} must not be empty")
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     if tensor.device.type not in ("cpu", "cuda", "meta"):
@@ -55,26 +85,6 @@ def as_vector(name: str, value: Any, *, allow_empty: bool = False) -> Tensor:
     if tensor.data_ptr() % tensor.element_size():
         tensor = tensor.clone()
     return tensor.as_strided((len(tensor),), (1,))  # a lone element may have any stride
-
-
-def as_labels(labels: Any) -> tuple[list[str], Tensor]:
-    """Return labels as numbers. Strings become their places among the sorted names, which come first."""
-    names, numbers = _numbered(labels)
-    return names, as_vector("labels", numbers)
-
-
-def _numbered(labels: Any) -> tuple[list[str], Any]:
-    """Return the sorted names of labels that are strings, and their places among them; or else the labels."""
-    if isinstance(labels, str | Mapping) or not is_sized(labels) or hasattr(labels, "is_cuda"):
-        return [], labels
-    plain = (each.as_py() if hasattr(each, "as_py") else each for each in labels)
-    if not isinstance(next((each for each in plain if each is not None and each == each), None), str):
-        return [], labels
-    try:
-        names, places = np.unique(np.asarray(labels, object), return_inverse=True)
-    except TypeError:
-        raise TypeError("labels must be all strings or all numbers, with none missing") from None
-    return names.tolist(), places
 
 
 def _is_ready(tensor: Tensor) -> bool:
@@ -96,13 +106,14 @@ def _from_file(name: str, path: str | os.PathLike[str]) -> Tensor:
 
 
 def _from_host(name: str, value: Any) -> Tensor:
-    _refuse_missing(name, value)
+    if hasattr(value, "column_names") and hasattr(value, "features"):
+        raise TypeError(f"{name} must be one column; found a dataset with the columns {value.column_names}")
     try:
         array = np.asarray(value)
         if array.dtype == object and array.ndim:
             value = array.tolist()
             array = np.asarray(value)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} must be an array with one number a sample: {error}") from None
     if array.ndim == 0:
         raise TypeError(f"{name} must be an array, a list or a path; found {type(value).__name__}")
@@ -128,18 +139,6 @@ def _from_host(name: str, value: Any) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
-
-
-def _refuse_missing(name: str, value: Any) -> None:
-    if np.ma.isMaskedArray(value):
-        missing = int(np.ma.count_masked(value))
-    elif hasattr(value, "isna"):
-        missing = int(np.asarray(value.isna()).sum())
-    else:
-        count = getattr(value, "null_count", 0)
-        missing = count if isinstance(count, int) else 0
-    if missing:
-        raise ValueError(f"{name} must have a number for every sample; found {missing} missing or NaN")
 
 
 def _stranger(array: Any) -> str:
