@@ -8,6 +8,7 @@ import pytest
 
 from gpusampler.runtime import readahead
 from gpusampler.streams import base
+from gpusampler.streams.blend import reports, takeover
 from tests.blend import support
 from tests.blend.model import Model
 from tests.blend.support import KINDS, build, endless, saved
@@ -126,3 +127,10 @@ def test_so_it_does_with_8_byte_ids_and_small_blocks(backend, monkeypatch, seed)
     monkeypatch.setattr(base, "NARROW_IDS", 20)  # so that sources of both widths meet
     monkeypatch.setattr(readahead, "FIRST_BLOCK", 1)
     play(seed, 8)
+
+
+@pytest.mark.parametrize("seed", range(400, 410))
+def test_so_it_does_where_a_lap_is_marked_and_counted_in_many_chunks(monkeypatch, seed):
+    monkeypatch.setattr(takeover, "_SAMPLES_AT_ONCE", 5)
+    monkeypatch.setattr(reports, "_ROWS_AT_ONCE", 2)
+    play(seed)

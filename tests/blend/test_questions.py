@@ -30,6 +30,16 @@ def iterated(kind):
     return [flat(batches[4 * step : 4 * step + 4]) for step in range(STEPS)]
 
 
+def laps_of_a(earlier, kind, repeats):
+    """Count the first source's laps after some steps, as the pool of each step allows."""
+    laps = given = 0
+    for step, batch in enumerate([*earlier, []]):
+        pool = 60 if kind == "grouped" else Linear(10, 59, 14, increment=7)(step) + 1
+        more, given = divmod(given + sum(index < 60 for index in batch) // repeats, pool)
+        laps += more
+    return laps + given / pool
+
+
 @each_batching
 def test_questions_agree_with_iteration_and_move_nothing(backend, kind):
     sampler, expected = make(kind, 1), iterated(kind)
@@ -53,7 +63,7 @@ def test_stats_count_what_iteration_gives_in_any_order_of_asking(backend, kind):
         stats = sampler.stats(step)
         assert {type(value) for value in stats.values()} == {float}
         assert stats.pop("b/laps") == pytest.approx(b / 10)
-        assert a / 60 - 1e-9 <= stats.pop("a/laps") <= a / 11 + 1e-9
+        assert stats.pop("a/laps") == pytest.approx(laps_of_a(expected[:step], kind, repeats))
         assert stats == {
             "samples": len(expected[step]),
             "tokens": LENGTHS[expected[step]].sum(),
@@ -63,6 +73,14 @@ def test_stats_count_what_iteration_gives_in_any_order_of_asking(backend, kind):
             "b/pool": 10,
             **({} if kind == "grouped" else {"a/loss": difficulty}),
         }
+
+
+def test_stats_count_on_rightly_over_more_changes_of_a_pool_than_one_table_holds():
+    lengths = np.arange(4000) * 37 % 23 + 1
+    source = Source(4000, lengths=lengths, metrics=Metric(range(4000), Linear(2000, 3999, 100, increment=20)))
+    sampler = DataSampler(source, batch_size=Packed(40))
+    before = np.cumsum([0, *map(len, take(sampler, 90))])
+    assert [sampler.stats(step)["0/drawn"] for step in (1, 45, 90)] == before[[1, 45, 90]].tolist()
 
 
 @each_batching

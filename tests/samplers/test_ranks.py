@@ -57,6 +57,12 @@ def train_by_priority(sampler):
     return batches, sampler.state_dict()["weights"].tolist()
 
 
+DIFFERENT_BLENDS = {
+    "weights": lambda odd: DataSampler([4, 5], [1, 1 + odd], batch_size=1),
+    "batch_size": lambda odd: DataSampler(9, batch_size=1 + odd, steps_per_epoch=3),
+}
+
+
 def on_each_rank(backend_name):
     os.environ["GPUSAMPLER_BACKEND"] = backend_name
     rank = dist.get_rank()
@@ -83,6 +89,7 @@ def on_each_rank(backend_name):
         "temperature": DataSampler([4, 5], batch_size=2, temperature=1 + rank),
         "continue_from": DataSampler(9, batch_size=2).continue_from(DataSampler(9, batch_size=2), skip=rank),
     }
+    different |= {f"DataSampler's {name}": make(rank % 2) for name, make in DIFFERENT_BLENDS.items()}
     different["position"].seek(5 * (rank == 0))
     next(iter(different["feedback"]))
     results["refusals"] = {name: failure(sampler.check_ranks_agree) for name, sampler in different.items()}
@@ -113,5 +120,5 @@ def test_three_gloo_processes(backend):
 
     for each in results:
         assert "seed is 0 on 0 and 1 on 2" in each["refusals"]["seed"]
-        assert all(name in str(message) for name, message in each["refusals"].items())
+        assert [name for name, why in each["refusals"].items() if name.split()[-1] not in str(why)] == []
         assert "built as rank 0 of 1, before a process group of 3" in each["early"]
