@@ -5,9 +5,7 @@ are private.
 """
 
 from gpusampler.analysis import Total, analyze
-from gpusampler.batching.grouped import Grouped
-from gpusampler.batching.packed import Packed
-from gpusampler.batching.padded import Padded
+from gpusampler.batching import Grouped, Packed, Padded
 from gpusampler.formats import load_metric
 from gpusampler.previews import Preview, preview
 from gpusampler.samplers.curriculum import CurriculumSampler

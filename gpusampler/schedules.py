@@ -21,6 +21,9 @@ MAX_STEP = 2**62
 MAX_CHANGES = 1_000_000
 _MAX_DEGREE_TERM = 1000
 
+Change = tuple[int, tuple[Number, ...]]
+"""A step, and what holds from it on: a curriculum's difficulties, or a mixture's weights."""
+
 
 def exact(value: Number) -> Fraction:
     """Return the number that was written: 0.1 is a tenth, not the double nearest to it."""

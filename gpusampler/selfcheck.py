@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from gpusampler.backends.base import Array
-from gpusampler.batching.grouped import Grouped
-from gpusampler.batching.packed import Packed
-from gpusampler.batching.padded import Padded
+from gpusampler.items.grouped import Grouped
+from gpusampler.items.packed import Packed
+from gpusampler.items.padded import Padded
 from gpusampler.samplers.curriculum import CurriculumSampler
 from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.embed import embed_shuffle

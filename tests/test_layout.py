@@ -8,10 +8,11 @@ import gpusampler
 LAYERS = [
     {"checks", "launchers", "misuse"},
     {"backends", "schedules"},
-    {"batching"},
     {"streams", "formats"},
     {"arrays"},
-    {"runtime"},
+    {"runtime", "items"},
+    {"batching", "blend", "classic"},
+    {"deals"},
     {"samplers", "analysis"},
     {"previews", "trainers", "selfcheck"},
     {"deepspeed", "lightning", "__init__"},

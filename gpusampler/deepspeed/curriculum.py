@@ -11,6 +11,10 @@ from typing import Any
 
 from gpusampler.backends import signatures as sig
 from gpusampler.checks import Number
+from gpusampler.classic.curriculum import CurriculumOrder, CurriculumStream
+from gpusampler.classic.pools import EmptyPool, Pools, PrefixPools
+from gpusampler.classic.scheduled import ScheduledStream
+from gpusampler.classic.windows import StepLayout
 from gpusampler.deepspeed.config import Config, MetricConfig
 from gpusampler.deepspeed.index_files import MetricIndex
 from gpusampler.deepspeed.scheduler import CurriculumScheduler, as_schedule
@@ -20,17 +24,13 @@ from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.placement import Device, Placement
 from gpusampler.runtime.readahead import EvenDraw, Items
 from gpusampler.runtime.sampler import check_seed
-from gpusampler.runtime.scheduled import ScheduledStream
 from gpusampler.runtime.shutdown import guarded
-from gpusampler.runtime.timeline import Row, Timeline
+from gpusampler.runtime.timeline import Reading, Timeline
 from gpusampler.samplers.metrics import difficulty_row
 from gpusampler.schedules import Schedule, abridged
 from gpusampler.streams.base import MAX_POSITION, RankSlice, id_dtype
 from gpusampler.streams.columns import Column, Loading
-from gpusampler.streams.criteria import ByValue, check_permutation, places_of
-from gpusampler.streams.curriculum import CurriculumOrder, CurriculumStream
-from gpusampler.streams.pools import MAX_STAGES, EmptyPool, Pools, PrefixPools
-from gpusampler.streams.windows import StepLayout
+from gpusampler.streams.criteria import MAX_STAGES, ByValue, check_permutation, places_of
 
 _KIND = "deepspeed"
 
@@ -159,7 +159,7 @@ class ConfiguredCurriculum(ScheduledStream[CurriculumStream]):
             scheduler.state["current_difficulty"] = latest
 
 
-def _row(names: Sequence[str], indexes: Mapping[str, MetricIndex], step: int, results: list[Any]) -> Row:
+def _row(names: Sequence[str], indexes: Mapping[str, MetricIndex], step: int, results: list[Any]) -> Reading:
     difficulties = difficulty_row(names, step, results)
     counts = tuple(index.count(difficulties[names.index(name)]) for name, index in indexes.items())
     if 0 in counts:
@@ -167,7 +167,7 @@ def _row(names: Sequence[str], indexes: Mapping[str, MetricIndex], step: int, re
     return difficulties + counts
 
 
-def _empty(names: Sequence[str], indexes: Mapping[str, MetricIndex], step: int, row: Row) -> ValueError:
+def _empty(names: Sequence[str], indexes: Mapping[str, MetricIndex], step: int, row: Reading) -> ValueError:
     each = "; ".join(index.describe(row[names.index(name)]) for name, index in indexes.items())
     return ValueError(f"the pool is empty at step {step + 1}, as no sample passes all metrics: {each}")
 

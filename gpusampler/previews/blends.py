@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpusampler.backends.base import Array
+from gpusampler.blend.forecast import Forecast
 from gpusampler.previews import plots, text
 from gpusampler.previews.text import plural
-from gpusampler.streams.blend.forecast import Forecast
 
 _HEAVY = 4  # laps for each of the run's epochs
 _COLUMNS = 5

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpusampler.backends.base import Array, raw_array
-from gpusampler.streams.curriculum import CurriculumStream
-from gpusampler.streams.stages import Stage
-from gpusampler.streams.windows import Window
+from gpusampler.classic.curriculum import CurriculumStream
+from gpusampler.classic.stages import Stage
+from gpusampler.classic.windows import Window
 
 _RARE = 1e-4  # below this chance a draw, exp(-views) is within 2e-5 of the chance of never being drawn
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpusampler import checks
 from gpusampler.arrays import as_vector
+from gpusampler.blend.forecast import Forecast
 from gpusampler.previews import blends, plots, text
 from gpusampler.previews.exposure import Exposure, exposure_of, spans_of
 from gpusampler.previews.forecast import CurriculumForecast
@@ -21,7 +22,6 @@ from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.metrics import Metric, named_metrics
 from gpusampler.schedules import Schedule, is_fixed
 from gpusampler.streams.base import MAX_POSITION
-from gpusampler.streams.blend.forecast import Forecast
 
 
 class Preview:

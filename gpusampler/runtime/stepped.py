@@ -29,6 +29,10 @@ class SteppedSampler(BaseSampler, Sampler[list[int]]):
 
     drop_last = DropLast()
     """Batches are always full, so there is never anything to drop."""
+    _token_budget: int | None = None
+    """The most tokens in one rank's batch, if a rule limits them."""
+    _pads = False
+    """Whether that counts padding."""
 
     def __init__(self, ranks: Ranks, seed: int, steps_per_epoch: int, accumulation: int, stride: int) -> None:
         self._steps_per_epoch, self._accumulation, self._stride = steps_per_epoch, accumulation, stride

@@ -12,10 +12,9 @@ from typing import Any
 from gpusampler import checks
 from gpusampler.checks import Number
 from gpusampler.runtime import state as states
-from gpusampler.schedules import MAX_STEP, Schedule, is_fixed
-from gpusampler.streams.stages import Change
+from gpusampler.schedules import MAX_STEP, Change, Schedule, is_fixed
 
-Row = tuple[Number, ...]
+Reading = tuple[Number, ...]
 
 
 class Timeline:
@@ -26,7 +25,10 @@ class Timeline:
     """
 
     def __init__(
-        self, schedules: Sequence[Callable[[int], Any]], width: int, check: Callable[[int, list[Any]], Row]
+        self,
+        schedules: Sequence[Callable[[int], Any]],
+        width: int,
+        check: Callable[[int, list[Any]], Reading],
     ) -> None:
         self._width = width
         self._check = check
@@ -51,11 +53,11 @@ class Timeline:
             changes.append((step, self._check(step, results)))
         return changes
 
-    def ask(self, step: int) -> Row:
+    def ask(self, step: int) -> Reading:
         """Return what the schedules say about a step."""
         return self._check(step, [schedule(step) for schedule in self._schedules])
 
-    def change_to(self, row: Row) -> list[Change]:
+    def change_to(self, row: Reading) -> list[Change]:
         """Return the change, if any, that this answer for the first unknown step would be."""
         return [] if self.changes and row == self.changes[-1][1] else [(self.known, row)]
 
@@ -64,7 +66,7 @@ class Timeline:
         self.changes += changes
         self.known += 1
 
-    def at(self, step: int) -> Row:
+    def at(self, step: int) -> Reading:
         step = checks.integer("step", step, 0)
         if self.feedback and step >= self.known:
             raise ValueError(

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from gpusampler import checks
 from gpusampler.checks import Number
+from gpusampler.classic.curriculum import CurriculumOrder, CurriculumStream
+from gpusampler.classic.scheduled import ScheduledSampler, ScheduledStream
 from gpusampler.runtime.placement import Device, Placement
 from gpusampler.runtime.ranks import Ranks
-from gpusampler.runtime.scheduled import ScheduledSampler, ScheduledStream
 from gpusampler.runtime.timeline import Timeline
 from gpusampler.samplers.index import weights_array
 from gpusampler.samplers.metrics import Metric, describe, difficulty_row, named_metrics, wrong_units
 from gpusampler.schedules import abridged, is_fixed
-from gpusampler.streams.curriculum import CurriculumOrder, CurriculumStream
 
 
 class CurriculumSampler(ScheduledSampler[CurriculumStream]):

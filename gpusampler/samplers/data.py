@@ -12,9 +12,13 @@ import numpy as np
 from torch import Tensor
 
 from gpusampler import checks
-from gpusampler.batching.grouped import Grouped
-from gpusampler.batching.rule import Rule
+from gpusampler.blend import reports, resume, takeover
+from gpusampler.blend import state as data_state
+from gpusampler.blend.forecast import Forecast, forecast
+from gpusampler.blend.stream import BlendOrder, BlendStream
 from gpusampler.checks import Number
+from gpusampler.items.grouped import Grouped
+from gpusampler.items.rule import Rule
 from gpusampler.runtime import state as states
 from gpusampler.runtime.control import Control
 from gpusampler.runtime.cursor import Place
@@ -24,13 +28,8 @@ from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.readahead import Block, Items, read_ahead
 from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.samplers import data_arguments as arguments
-from gpusampler.samplers import data_resume as resume
-from gpusampler.samplers import data_state
 from gpusampler.schedules import Discrete, abridged
 from gpusampler.streams.base import MAX_POSITION
-from gpusampler.streams.blend import reports, takeover
-from gpusampler.streams.blend.forecast import Forecast, forecast
-from gpusampler.streams.blend.stream import BlendOrder, BlendStream
 
 
 class DataSampler(SteppedSampler):
@@ -90,6 +89,8 @@ class DataSampler(SteppedSampler):
             rule,
         )
         self._placement = Placement(device, order)
+        self._token_budget, self._pads = getattr(rule, "max_tokens", None), hasattr(rule, "multiple_of")
+        self._source_names = listed.names
         self._dataset_lengths = listed.datasets
         self._curricula = {
             i: (list(s._metrics), s._timeline) for i, s in listed.detailed.items() if s._timeline

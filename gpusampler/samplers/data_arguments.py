@@ -7,20 +7,19 @@ import warnings
 from typing import Any, NamedTuple
 
 from gpusampler import checks
-from gpusampler.batching.grouped import Grouped
-from gpusampler.batching.rule import Rule, TokenBudget
+from gpusampler.blend.source import SHUFFLED, SourceOrder
+from gpusampler.blend.stream import BlendStream
+from gpusampler.items.grouped import Grouped
+from gpusampler.items.rule import Rule, TokenBudget
 from gpusampler.misuse import DatasetLengths
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.ranks import Ranks
-from gpusampler.runtime.timeline import Row, Timeline
+from gpusampler.runtime.timeline import Reading, Timeline
 from gpusampler.samplers.metrics import wrong_units
 from gpusampler.samplers.source import Source
 from gpusampler.samplers.weights import weights_row
-from gpusampler.schedules import Discrete, Root, by_name, is_fixed
+from gpusampler.schedules import Change, Discrete, Root, by_name, is_fixed
 from gpusampler.streams.base import MAX_SAMPLES
-from gpusampler.streams.blend.source import SHUFFLED, SourceOrder
-from gpusampler.streams.blend.stream import BlendStream
-from gpusampler.streams.stages import Change
 
 MAX_SOURCES = 1_000_000
 _LOW_FILL = 0.9
@@ -102,7 +101,7 @@ def weight_changes(weights: Any, sources: SourceList) -> list[Change]:
     ).changes
 
 
-def _row(names: list[str], sizes: list[int], step: int, results: list[Any]) -> Row:
+def _row(names: list[str], sizes: list[int], step: int, results: list[Any]) -> Reading:
     named = by_name("weights", results[0], names)
     return weights_row(
         step, results[0] if named is None else {str(k): v for k, v in named.items()}, names, sizes

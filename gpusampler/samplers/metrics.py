@@ -9,7 +9,7 @@ from gpusampler import checks
 from gpusampler.arrays import as_column
 from gpusampler.checks import Number
 from gpusampler.misuse import ReadOnce
-from gpusampler.runtime.timeline import Row
+from gpusampler.runtime.timeline import Reading
 from gpusampler.schedules import MAX_STEP, Root, is_fixed
 from gpusampler.streams.columns import UserArray
 from gpusampler.streams.criteria import CRITERIA
@@ -92,7 +92,7 @@ def describe(name: str, metric: Metric) -> str:
     return f"{name} by {by}: {schedule}"
 
 
-def difficulty_row(names: Sequence[str], step: int, results: list[Any]) -> Row:
+def difficulty_row(names: Sequence[str], step: int, results: list[Any]) -> Reading:
     return tuple(
         checks.number(f"the difficulty of {name!r} at step {step}", result, finite=False)
         for name, result in zip(names, results, strict=True)

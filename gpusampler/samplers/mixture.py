@@ -14,18 +14,17 @@ from torch.utils.data import ConcatDataset, Dataset
 from gpusampler import checks
 from gpusampler.arrays import as_labels, as_vector, is_sized
 from gpusampler.checks import Number
+from gpusampler.classic import mixture
+from gpusampler.classic.scheduled import ScheduledSampler, ScheduledStream
+from gpusampler.classic.stream import StagedStream
 from gpusampler.misuse import DatasetLengths, length_of
 from gpusampler.runtime.placement import Device, Placement
 from gpusampler.runtime.ranks import Ranks
-from gpusampler.runtime.scheduled import ScheduledSampler, ScheduledStream
-from gpusampler.runtime.timeline import Row, Timeline
+from gpusampler.runtime.timeline import Reading, Timeline
 from gpusampler.samplers.weights import weights_row
-from gpusampler.schedules import Discrete, Root, abridged, by_name, is_series
-from gpusampler.streams import mixture
+from gpusampler.schedules import Change, Discrete, Root, abridged, by_name, is_series
 from gpusampler.streams.base import MAX_SAMPLES
 from gpusampler.streams.columns import UserArray
-from gpusampler.streams.staged import StagedStream
-from gpusampler.streams.stages import Change
 
 
 @dataclass
@@ -136,7 +135,7 @@ def _sizes(sizes: Any) -> tuple[list[int], DatasetLengths]:
     return found, DatasetLengths((each, found[i]) for i, each in datasets.items())
 
 
-def _row(names: Sequence[Any] | None, sizes: list[int], step: int, results: list[Any]) -> Row:
+def _row(names: Sequence[Any] | None, sizes: list[int], step: int, results: list[Any]) -> Reading:
     return weights_row(step, results[0], names, sizes)
 
 

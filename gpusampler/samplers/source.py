@@ -15,12 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from gpusampler import checks
 from gpusampler.arrays import MAX_VALUES, Labels, as_labels, as_lengths, as_vector, is_sized
+from gpusampler.blend.source import IN_ORDER, SHUFFLED, SourceOrder
 from gpusampler.misuse import length_of
 from gpusampler.runtime.timeline import Timeline
 from gpusampler.samplers.metrics import Metric, difficulty_row, named_metrics
 from gpusampler.schedules import is_fixed
 from gpusampler.streams.base import MAX_SAMPLES
-from gpusampler.streams.blend.source import IN_ORDER, SHUFFLED, SourceOrder
 from gpusampler.streams.columns import UserArray
 
 STATS = ("drawn", "laps", "pool")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,12 @@ from gpusampler.streams import percentiles
 from gpusampler.streams.base import id_dtype
 from gpusampler.streams.columns import Column, key_of_float
 from gpusampler.streams.percentiles import Cutoff
+
+K = TypeVar("K")
+MAX_STAGES = 65_000  # stages are stored in 16 bits
+
+Levels = tuple[int, ...]
+"""One level for each metric."""
 
 
 class Criterion(ABC):
@@ -102,6 +109,24 @@ class ByPercentile(Criterion):
 
 
 CRITERIA: dict[str, type[ByValue | ByPercentile]] = {"value": ByValue, "percentile": ByPercentile}
+
+
+def stages_of(
+    levels: Iterable[tuple[K, Levels]], limit: int | None, latest: Levels | None = None, of: str = ""
+) -> tuple[list[K], list[Levels]]:
+    """Return those of some keyed levels that differ from the ones before, each of which begins a stage."""
+    keys: list[K] = []
+    moved: list[Levels] = []
+    for key, these in levels:
+        if these != (moved[-1] if moved else latest):
+            keys.append(key)
+            moved.append(these)
+    if limit is not None and len(moved) > limit:
+        raise ValueError(
+            f"the schedules{of} must change {'its' if of else 'the'} pool at most {limit:,} times; found "
+            f"{len(moved):,} changes, so use a larger increment or round the difficulties"
+        )
+    return keys, moved
 
 
 def places_of(backend: Backend, ids: Column) -> Column:

@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
+from gpusampler.blend import reports, takeover
 from gpusampler.runtime import readahead
 from gpusampler.streams import base
-from gpusampler.streams.blend import reports, takeover
 from tests.blend import support
 from tests.blend.model import Model
 from tests.blend.support import KINDS, build, endless, saved

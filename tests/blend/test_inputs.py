@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from gpusampler import Blocks, DataSampler, Discrete, Grouped, Linear, Metric, Packed, Padded, Source
+from gpusampler.blend import schedule
 from gpusampler.samplers import data_arguments
-from gpusampler.streams.blend import schedule
 from tests.samplers.support import flat
 
 pytestmark = pytest.mark.filterwarnings("ignore:batches fill only")

@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpusampler import Blocks, DataSampler, Grouped, Linear, Metric, Packed, Padded, Source
-from gpusampler.batching import packed
+from gpusampler.items import packed
 from tests.blend import model
 from tests.blend.model import Data, Job, Model
 from tests.blend.support import build, endless

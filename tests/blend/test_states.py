@@ -22,7 +22,7 @@ from gpusampler import (
     Padded,
     Source,
 )
-from gpusampler.samplers import data_state
+from gpusampler.blend import state as data_state
 from tests.blend.support import endless, saved, steps
 from tests.samplers.support import flat, take
 

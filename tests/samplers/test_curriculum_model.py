@@ -9,7 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpusampler import CurriculumSampler, Discrete, Linear, Metric, Root
-from gpusampler.streams import base, pools
+from gpusampler.classic import pools
+from gpusampler.streams import base
 from tests import model
 from tests.samplers.support import epochs, flat
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusampler import Discrete, Linear, MixtureSampler
-from gpusampler.streams import mixture
-from gpusampler.streams.quotas import quota_ends
+from gpusampler.classic import mixture
+from gpusampler.classic.quotas import quota_ends
 from tests import model
 from tests.samplers.support import epochs, flat, take
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpusampler import CurriculumSampler, Discrete, Metric, MixtureSampler
-from gpusampler.streams import seeking, windows
+from gpusampler.classic import seeking, windows
 from tests import model
 from tests.samplers.support import take
 

@@ -8,11 +8,11 @@ import math
 import operator
 from collections.abc import Sequence
 
+from gpusampler.blend.members import NEVER, Members
 from gpusampler.checks import Number
+from gpusampler.schedules import Change
 from gpusampler.streams.base import MAX_POSITION
-from gpusampler.streams.blend.members import NEVER, Members
-from gpusampler.streams.mixture import shares
-from gpusampler.streams.stages import Change
+from gpusampler.streams.temperature import shares
 
 MAX_WEIGHTS = 10_000_000
 _STEP = operator.itemgetter(0)

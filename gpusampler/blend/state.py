@@ -13,11 +13,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpusampler import checks
+from gpusampler.blend.laps import Carried, Laps, Merge, Pool, Remainder, Run
+from gpusampler.blend.ledger import Ledger, Setting
+from gpusampler.blend.shares import Shares
 from gpusampler.runtime import state as states
 from gpusampler.streams.base import MAX_POSITION
-from gpusampler.streams.blend.laps import Carried, Laps, Merge, Pool, Remainder, Run
-from gpusampler.streams.blend.ledger import Ledger, Setting
-from gpusampler.streams.blend.shares import Shares
 
 _CHECKED = (
     *("seed", "epoch", "position", "finished", "step", "batches_done", "grad_accum_steps", "earliest_step"),

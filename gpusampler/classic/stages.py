@@ -9,10 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpusampler.backends.base import Array
-from gpusampler.checks import Number
-
-Change = tuple[int, tuple[Number, ...]]
-"""A step, and what holds from it on: a curriculum's difficulties, or a mixture's weights."""
 
 
 @dataclass(eq=False)

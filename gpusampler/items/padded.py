@@ -9,7 +9,7 @@ import numpy as np
 
 from gpusampler import checks
 from gpusampler.backends.base import Array
-from gpusampler.batching.rule import RowPlan, TokenBudget
+from gpusampler.items.rule import RowPlan, TokenBudget
 
 _SPREAD = 16  # a bucket's lengths differ by about one part in this many, at most
 _FEWEST_ROWS = 2  # in a bucket, so that every lap can give a sample other neighbours

@@ -14,9 +14,9 @@ from torch import Tensor
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
-from gpusampler.batching.rule import RowPlan, Rule, TokenBudget
+from gpusampler.blend.laps import Pool
+from gpusampler.items.rule import RowPlan, Rule, TokenBudget
 from gpusampler.schedules import MAX_STEP
-from gpusampler.streams.blend.laps import Pool
 from gpusampler.streams.sorting import gather, keep_unflagged, sort_by_stage, sort_ids
 
 NEVER = MAX_STEP + 1

@@ -11,16 +11,17 @@ from torch import Tensor
 
 from gpusampler.backends import signatures as sig
 from gpusampler.checks import Number
+from gpusampler.classic.pools import Pools, starts_and_falls
+from gpusampler.classic.stages import Partition, Stage, stage_index
+from gpusampler.classic.stream import StagedStream
+from gpusampler.classic.windows import StepLayout
+from gpusampler.schedules import Change
 from gpusampler.streams import weighted
 from gpusampler.streams.base import MAX_POSITION, RankSlice
 from gpusampler.streams.columns import Column, Loading, UserArray, summarize
-from gpusampler.streams.criteria import CRITERIA
+from gpusampler.streams.criteria import CRITERIA, MAX_STAGES
 from gpusampler.streams.order import Order
-from gpusampler.streams.pools import MAX_STAGES, Pools, starts_and_falls
-from gpusampler.streams.staged import StagedStream
-from gpusampler.streams.stages import Change, Partition, Stage, stage_index
 from gpusampler.streams.weighted import WeightTable
-from gpusampler.streams.windows import StepLayout
 
 _MEAN_WEIGHT_BITS = 20  # a pool whose scaled weights average less than this gets a scale of its own
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
+from gpusampler.blend.history import LapPhase
+from gpusampler.blend.interleave import HALF, LEAF
+from gpusampler.blend.laps import Merge, Run
+from gpusampler.blend.source import IN_ORDER, SHUFFLED
 from gpusampler.streams.base import Purpose
-from gpusampler.streams.blend.history import LapPhase
-from gpusampler.streams.blend.interleave import HALF, LEAF
-from gpusampler.streams.blend.laps import Merge, Run
-from gpusampler.streams.blend.source import IN_ORDER, SHUFFLED
 
 _STYLES = {SHUFFLED: sig.SHUFFLED, IN_ORDER: sig.IN_ORDER}
 

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gpusampler.backends import Backend
+from gpusampler.classic.stages import Partition, Stage, stage_index
+from gpusampler.classic.windows import StepLayout, WindowWalk
+from gpusampler.schedules import Change
 from gpusampler.streams.base import RankSlice
-from gpusampler.streams.stages import Change, Partition, Stage, stage_index
-from gpusampler.streams.windows import StepLayout, Windows
 
 
 class StagedStream(ABC):
     """A stream whose stages come from changes of its schedules. Positions count on from epoch to epoch."""
 
     stages: list[Stage]
-    windows: Windows
+    windows: WindowWalk
 
     def __init__(self, backend: Backend, layout: StepLayout) -> None:
         self.backend = backend
@@ -42,7 +43,7 @@ class StagedStream(ABC):
             return
         if followed is None or followed != list(changes[: len(followed)]):
             followed, self.stages = [], self._clear()
-            self.windows = Windows(self.stages, self.layout)
+            self.windows = WindowWalk(self.stages, self.layout)
         self._followed = list(changes[: len(followed)])
         self.extend(changes[len(followed) :])
 

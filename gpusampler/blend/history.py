@@ -7,12 +7,12 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from gpusampler.blend.laps import Laps, Pool
+from gpusampler.blend.ledger import Ledger, Setting
+from gpusampler.blend.members import NEVER, Members
+from gpusampler.blend.schedule import BlendSchedule
+from gpusampler.blend.shares import Shares, ShareTree, tree_of
 from gpusampler.streams.base import MAX_POSITION
-from gpusampler.streams.blend.laps import Laps, Pool
-from gpusampler.streams.blend.ledger import Ledger, Setting
-from gpusampler.streams.blend.members import NEVER, Members
-from gpusampler.streams.blend.schedule import BlendSchedule
-from gpusampler.streams.blend.shares import Shares, ShareTree, tree_of
 
 _STEP = operator.itemgetter(0)
 

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
-from gpusampler.batching.rule import MAX_TOKENS, Rule, TokenBudget
+from gpusampler.blend.members import NEVER, Arranged, Keys, Members, arrange
 from gpusampler.checks import Number
-from gpusampler.streams.blend.members import NEVER, Arranged, Keys, Members, arrange
+from gpusampler.items.rule import MAX_TOKENS, Rule, TokenBudget
+from gpusampler.schedules import Change
 from gpusampler.streams.columns import Column, UserArray, refuse, summarize
-from gpusampler.streams.criteria import CRITERIA, ByValue
-from gpusampler.streams.pools import MAX_STAGES
+from gpusampler.streams.criteria import CRITERIA, MAX_STAGES, ByValue, Criterion, stages_of
 from gpusampler.streams.sorting import flag_all_but, gather, keep_unflagged
-from gpusampler.streams.stages import Change
 
 SHUFFLED, IN_ORDER = "shuffled", "in order"
 _NARROW = 2**16 - 1
@@ -174,18 +173,12 @@ def _own_copy(backend: Backend, column: Column, least: int, most: int) -> Keys:
 def _stages(backend: Backend, source: SourceOrder, metrics: list[Column]) -> tuple[Tensor, list[int]]:
     """Return the stage that admits each sample, and the step at which each stage begins."""
     criteria = [CRITERIA[by](column) for by, column in zip(source.by, metrics, strict=True)]
-    steps: list[int] = []
-    levels: list[tuple[int, ...]] = []
-    for step, row in source.changes:
-        these = tuple(criterion.level_if_any(each) for criterion, each in zip(criteria, row, strict=True))
-        if None not in these and (not levels or these != levels[-1]):
-            steps.append(step)
-            levels.append(these)  # type: ignore[arg-type]
-    if len(levels) > MAX_STAGES:
-        raise ValueError(
-            f"the schedules of source {source.name!r} must change its pool at most {MAX_STAGES:,} times; "
-            f"found {len(levels):,} changes, so use a larger increment or round the difficulties"
-        )
+    found: list[tuple[int, Any]] = [
+        (step, tuple(map(Criterion.level_if_any, criteria, row))) for step, row in source.changes
+    ]
+    steps, levels = stages_of(
+        (each for each in found if None not in each[1]), MAX_STAGES, of=f" of source {source.name!r}"
+    )
     stage = backend.zeros(source.size, torch.int16)
     for criterion, own in zip(criteria, zip(*levels, strict=True), strict=False):
         criterion.unlock(backend, stage, own)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpusampler import checks
 from gpusampler.backends.base import Array
-from gpusampler.batching.rule import RowPlan, Rule
+from gpusampler.items.rule import RowPlan, Rule
 
 
 @dataclass(frozen=True)

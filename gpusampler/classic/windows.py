@@ -17,12 +17,12 @@ from torch import Tensor
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
+from gpusampler.classic.quota_parts import QuotaParts
+from gpusampler.classic.quotas import quota_ends
+from gpusampler.classic.seeking import draws_by_quota
+from gpusampler.classic.stages import Stage, stage_index
 from gpusampler.streams.base import Purpose, RankSlice, random_bits
 from gpusampler.streams.guides import upload_guided
-from gpusampler.streams.quota_parts import QuotaParts
-from gpusampler.streams.quotas import quota_ends
-from gpusampler.streams.seeking import draws_by_quota
-from gpusampler.streams.stages import Stage, stage_index
 
 _FEW_STAGES = 16  # to pass fewer than this one by one is quicker
 _STAGES_AT_ONCE = 4096
@@ -90,7 +90,7 @@ class Window:
         return sig.Clusters(guide, len(sizes), Purpose.LAP.domain(self.stage.partition.first_stage))
 
 
-class _Ledger(NamedTuple):
+class _Tally(NamedTuple):
     """What the clusters have given before `position`, where a piece begins. Never changed in place."""
 
     seed: int
@@ -100,7 +100,7 @@ class _Ledger(NamedTuple):
     unseen: Array
 
 
-class Windows:
+class WindowWalk:
     """Finds the windows that hold any stretch of positions, by working out what each cluster gave before it.
 
     It keeps the list of stages that it is given, to which a feedback schedule may append.
@@ -112,7 +112,7 @@ class Windows:
         self._period = layout.step_size * (1 if layout.feedback else layout.steps_per_epoch)
         self._periods_per_epoch = layout.steps_per_epoch if layout.feedback else 1
         self._unseen_first = layout.unseen_first
-        self._latest: tuple[list[Window], _Ledger] | None = None
+        self._latest: tuple[list[Window], _Tally] | None = None
 
     def cover(self, seed: int, start: int, stop: int) -> Iterator[Window]:
         """Yield the windows that hold the positions from `start` to before `stop`."""
@@ -132,8 +132,8 @@ class Windows:
         if self._latest and self._latest[1].position > step * self._step_size:
             self._latest = None
 
-    def _piece(self, seed: int, position: int) -> tuple[list[Window], _Ledger]:
-        """Return the windows of the piece that holds a position, and the ledger after it."""
+    def _piece(self, seed: int, position: int) -> tuple[list[Window], _Tally]:
+        """Return the windows of the piece that holds a position, and the tally after it."""
         latest = self._latest
         if latest and latest[1].seed == seed and latest[0][0].start <= position < latest[1].position:
             return latest
@@ -141,59 +141,59 @@ class Windows:
         partition = self._stages[target].partition
         partition_start = self._start(partition.first_stage)
         if latest and latest[1].seed == seed and partition_start < latest[1].position <= position:
-            ledger = latest[1]
+            tally = latest[1]
         else:
             nothing = np.zeros(0, np.int64)
-            ledger = _Ledger(seed, partition_start, partition.first_stage, nothing, nothing)
-        while not self._unseen_first and target - ledger.stage > _FEW_STAGES:
-            ledger = self._pass_stages(ledger, min(target, ledger.stage + _STAGES_AT_ONCE))
+            tally = _Tally(seed, partition_start, partition.first_stage, nothing, nothing)
+        while not self._unseen_first and target - tally.stage > _FEW_STAGES:
+            tally = self._pass_stages(tally, min(target, tally.stage + _STAGES_AT_ONCE))
         while True:
-            ledger = self._enter(ledger)
-            stage_stop = self._start(ledger.stage + 1) if ledger.stage + 1 < len(self._stages) else 2**64
-            periods = (min(stage_stop, position) - ledger.position) // self._period
-            if periods and ledger.position % self._period == 0 and not ledger.unseen.any():
-                ledger = self._skip(ledger, periods)
+            tally = self._enter(tally)
+            stage_stop = self._start(tally.stage + 1) if tally.stage + 1 < len(self._stages) else 2**64
+            periods = (min(stage_stop, position) - tally.position) // self._period
+            if periods and tally.position % self._period == 0 and not tally.unseen.any():
+                tally = self._skip(tally, periods)
                 continue
-            period_stop = (ledger.position // self._period + 1) * self._period
-            windows, ledger = self._cut(ledger, min(stage_stop, period_stop))
-            if position < ledger.position:
-                self._latest = windows, ledger
-                return windows, ledger
+            period_stop = (tally.position // self._period + 1) * self._period
+            windows, tally = self._cut(tally, min(stage_stop, period_stop))
+            if position < tally.position:
+                self._latest = windows, tally
+                return windows, tally
 
     def _start(self, stage: int) -> int:
         return self._stages[stage].step * self._step_size
 
-    def _enter(self, ledger: _Ledger) -> _Ledger:
+    def _enter(self, tally: _Tally) -> _Tally:
         """Move on to the stage that begins here, if one does, and open its new clusters."""
-        index = ledger.stage
-        if index + 1 < len(self._stages) and self._start(index + 1) == ledger.position:
+        index = tally.stage
+        if index + 1 < len(self._stages) and self._start(index + 1) == tally.position:
             index += 1
-        bounds = self._stages[index].bounds[len(ledger.drawn) :]
+        bounds = self._stages[index].bounds[len(tally.drawn) :]
         sizes = bounds[1:] - bounds[:-1]
-        drawn = np.concatenate([ledger.drawn, np.zeros(len(sizes), np.int64)])
-        unseen = np.concatenate([ledger.unseen, sizes]) if self._unseen_first else ledger.unseen
-        return _Ledger(ledger.seed, ledger.position, index, drawn, unseen)
+        drawn = np.concatenate([tally.drawn, np.zeros(len(sizes), np.int64)])
+        unseen = np.concatenate([tally.unseen, sizes]) if self._unseen_first else tally.unseen
+        return _Tally(tally.seed, tally.position, index, drawn, unseen)
 
-    def _skip(self, ledger: _Ledger, periods: int) -> _Ledger:
+    def _skip(self, tally: _Tally, periods: int) -> _Tally:
         """Pass over whole periods of one stage at once."""
-        short = self._stages[ledger.stage].short(self._period)
+        short = self._stages[tally.stage].short(self._period)
         drawn = (
-            ledger.drawn + _steps(self._quota_ends(ledger, short, periods=periods)) if short else ledger.drawn
+            tally.drawn + _steps(self._quota_ends(tally, short, periods=periods)) if short else tally.drawn
         )
-        return ledger._replace(position=ledger.position + periods * self._period, drawn=drawn)
+        return tally._replace(position=tally.position + periods * self._period, drawn=drawn)
 
-    def _pass_stages(self, ledger: _Ledger, stop: int) -> _Ledger:
+    def _pass_stages(self, tally: _Tally, stop: int) -> _Tally:
         """Go to where stage number `stop` begins, as `_skip` and `_cut` would, but make no windows."""
-        stages = self._stages[ledger.stage : stop + 1]
+        stages = self._stages[tally.stage : stop + 1]
         drawn = draws_by_quota(
-            stages, ledger.seed, ledger.position, self._step_size, self._period, self._periods_per_epoch
+            stages, tally.seed, tally.position, self._step_size, self._period, self._periods_per_epoch
         )
-        drawn[: len(ledger.drawn)] += ledger.drawn
-        return ledger._replace(position=self._start(stop), stage=stop - 1, drawn=drawn)
+        drawn[: len(tally.drawn)] += tally.drawn
+        return tally._replace(position=self._start(stop), stage=stop - 1, drawn=drawn)
 
-    def _cut(self, ledger: _Ledger, stop: int) -> tuple[list[Window], _Ledger]:
-        """Return the windows of the piece that ends at `stop`, and the ledger after it."""
-        stage, start, drawn, unseen = self._stages[ledger.stage], ledger.position, ledger.drawn, ledger.unseen
+    def _cut(self, tally: _Tally, stop: int) -> tuple[list[Window], _Tally]:
+        """Return the windows of the piece that ends at `stop`, and the tally after it."""
+        stage, start, drawn, unseen = self._stages[tally.stage], tally.position, tally.drawn, tally.unseen
         windows: list[Window] = []
 
         def add(length: int, ends: Array | None = None, before: Array | None = None) -> None:
@@ -211,24 +211,24 @@ class Windows:
                 unseen = np.zeros_like(unseen)
             else:
                 length = min(waiting, stop - start)
-                ends = self._quota_ends(ledger, length, shares=unseen.cumsum())
+                ends = self._quota_ends(tally, length, shares=unseen.cumsum())
                 add(length, ends, drawn)
                 drawn, unseen = drawn + _steps(ends), unseen - _steps(ends)
         short = stage.short(stop - start)
         add(stop - start - short)
         if short:
-            ends = self._quota_ends(ledger, short)
+            ends = self._quota_ends(tally, short)
             add(short, ends, drawn)
             drawn = drawn + _steps(ends)
-        return windows, _Ledger(ledger.seed, stop, ledger.stage, drawn, unseen)
+        return windows, _Tally(tally.seed, stop, tally.stage, drawn, unseen)
 
     def _quota_ends(
-        self, ledger: _Ledger, length: int, *, shares: Array | None = None, periods: int = 1
+        self, tally: _Tally, length: int, *, shares: Array | None = None, periods: int = 1
     ) -> Array:
         if shares is None:
-            shares = self._stages[ledger.stage].running_shares
-        key, _ = random_bits(ledger.seed, Purpose.QUOTA.domain(), self._start(ledger.stage))
-        first = ledger.position // self._period
+            shares = self._stages[tally.stage].running_shares
+        key, _ = random_bits(tally.seed, Purpose.QUOTA.domain(), self._start(tally.stage))
+        first = tally.position // self._period
         return quota_ends(shares, length, key, first, periods, per_epoch=self._periods_per_epoch)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpusampler.streams.blend.laps import Laps, Pool
-from gpusampler.streams.blend.shares import Shares, tree_of
+from gpusampler.blend.laps import Laps, Pool
+from gpusampler.blend.shares import Shares, tree_of
 
 
 class Setting(NamedTuple):

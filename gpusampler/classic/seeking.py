@@ -8,9 +8,9 @@ import numpy as np
 
 from gpusampler.backends.base import Array
 from gpusampler.backends.numpy import common
+from gpusampler.classic.quotas import quota_ends, window_ends, window_offset
+from gpusampler.classic.stages import Stage
 from gpusampler.streams.base import Purpose
-from gpusampler.streams.quotas import quota_ends, window_ends, window_offset
-from gpusampler.streams.stages import Stage
 
 _FEW_PERIODS = 32  # the closed form for many periods costs about as much as this many windows
 _SHARES_AT_ONCE = 1 << 14

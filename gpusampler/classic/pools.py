@@ -19,14 +19,11 @@ from torch import Tensor
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.checks import Number
+from gpusampler.classic.stages import Partition, Stage
+from gpusampler.schedules import Change
 from gpusampler.streams.base import id_dtype
-from gpusampler.streams.criteria import Criterion
+from gpusampler.streams.criteria import MAX_STAGES, Criterion, Levels, stages_of
 from gpusampler.streams.sorting import count_keys
-from gpusampler.streams.stages import Change, Partition, Stage
-
-MAX_STAGES = 65_000  # stages are stored in 16 bits
-
-Levels = tuple[int, ...]
 
 
 class EmptyPool(ValueError):
@@ -90,19 +87,10 @@ class Pools:
         self, changes: Sequence[Change], *, limit: int | None
     ) -> tuple[list[Change], list[Levels]]:
         """Return those changes that move a level, and their levels. Each metric must admit a sample."""
-        kept: list[Change] = []
-        levels: list[Levels] = []
-        for step, difficulties in changes:
-            these = tuple(c.level(d, step) for c, d in self._paired(difficulties))
-            if these != (levels[-1] if levels else self._latest):
-                kept.append((step, difficulties))
-                levels.append(these)
-        if limit is not None and len(levels) > limit:
-            raise ValueError(
-                f"the schedules must change the pool at most {limit:,} times; found {len(levels):,} "
-                "changes, so use a larger increment or round the difficulties"
-            )
-        return kept, levels
+        levels = (
+            (change, tuple(c.level(d, change[0]) for c, d in self._paired(change[1]))) for change in changes
+        )
+        return stages_of(levels, limit, self._latest)
 
     def _paired(self, row: tuple[Number, ...]) -> Iterator[tuple[Criterion, Number]]:
         """Pair each criterion with its difficulty. These stand last in a row, which may begin with more."""

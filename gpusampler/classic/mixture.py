@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import decimal
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,15 +13,16 @@ from torch import Tensor
 from gpusampler.backends import Backend
 from gpusampler.backends.base import Array
 from gpusampler.checks import Number
+from gpusampler.classic.stages import Partition, Stage
+from gpusampler.classic.stream import StagedStream
+from gpusampler.classic.windows import StepLayout
+from gpusampler.schedules import Change
 from gpusampler.streams.columns import Loading, UserArray
 from gpusampler.streams.order import Order
 from gpusampler.streams.sorting import sort_ids
-from gpusampler.streams.staged import StagedStream
-from gpusampler.streams.stages import Change, Partition, Stage
-from gpusampler.streams.windows import StepLayout
+from gpusampler.streams.temperature import shares
 
 MAX_SOURCES = 10_000_000
-_DIGITS = 30
 _CHUNK = 1 << 22
 
 
@@ -75,27 +74,6 @@ class _MixtureStream(StagedStream):
 
     def ids(self, partition: Partition) -> Tensor | None:
         return self._ids
-
-
-def shares(weights: Sequence[Number], temperature: Number) -> list[int]:
-    """Return ints in proportion to `weights ** (1 / temperature)`, the same on every platform."""
-    if temperature == 1:
-        ratios = [weight.as_integer_ratio() for weight in weights]
-        scale = max(denominator for _, denominator in ratios)  # all are powers of two
-        return [numerator * (scale // denominator) for numerator, denominator in ratios]
-    # Unlike pow, decimal's ln and exp are correctly rounded.
-    exact, number = (
-        decimal.Context(_DIGITS, decimal.ROUND_HALF_EVEN, -999_999, 999_999, traps=[]),
-        decimal.Decimal,
-    )
-    largest, heat = number.from_float(max(weights)), number.from_float(temperature)
-
-    @functools.cache
-    def share(weight: Number) -> int:
-        logarithm = exact.ln(exact.divide(number.from_float(weight), largest))
-        return max(1, int(exact.scaleb(exact.exp(exact.divide(logarithm, heat)), _DIGITS)))
-
-    return [share(weight) if weight else 0 for weight in weights]
 
 
 def _share_table(rows: Sequence[Sequence[Number]], temperature: Number) -> Array:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 from typing import NamedTuple
 
-from gpusampler.streams.blend.interleave import fraction, from_left
+from gpusampler.blend.interleave import fraction, from_left
 
 
 class Pool(NamedTuple):

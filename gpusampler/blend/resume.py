@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpusampler import checks
+from gpusampler.blend import state as data_state
+from gpusampler.blend import takeover
+from gpusampler.blend.ledger import Handover, Ledger
+from gpusampler.blend.state import Saved
+from gpusampler.blend.stream import BlendStream, Start
 from gpusampler.runtime import state as states
 from gpusampler.runtime.global_batch import GlobalBatch
-from gpusampler.samplers import data_state
-from gpusampler.samplers.data_state import Saved
 from gpusampler.streams.base import MAX_POSITION
-from gpusampler.streams.blend import takeover
-from gpusampler.streams.blend.ledger import Handover, Ledger
-from gpusampler.streams.blend.stream import BlendStream, Start
 
 
 class TakenOver(NamedTuple):

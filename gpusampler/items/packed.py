@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpusampler.backends.base import Array
-from gpusampler.batching.rule import RowPlan, TokenBudget
+from gpusampler.items.rule import RowPlan, TokenBudget
 
 _FILLS = (998, 995)  # in thousandths: the first that dealing reaches is taken
 _DEALING_MAY_COST = 250  # one row in this many, over best fit

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpusampler.backends.base import Array
-from gpusampler.batching.padded import Padded
-from gpusampler.batching.rule import TokenBudget
+from gpusampler.blend.laps import Run
+from gpusampler.blend.reports import lengths_of
+from gpusampler.blend.stream import BlendStream
+from gpusampler.items.padded import Padded
+from gpusampler.items.rule import TokenBudget
 from gpusampler.streams.base import RankSlice
-from gpusampler.streams.blend.laps import Run
-from gpusampler.streams.blend.reports import lengths_of
-from gpusampler.streams.blend.stream import BlendStream
 
 _FIGURES = 20_000  # the more sources there are, the fewer steps are looked at
 _MOST_CHANGES = 20

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
+from gpusampler.classic.stream import StagedStream
+from gpusampler.classic.windows import StepLayout
 from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.placement import Placement
@@ -13,8 +15,6 @@ from gpusampler.runtime.readahead import EvenDraw, Items, read_ahead
 from gpusampler.runtime.stepped import FixedBatchSampler
 from gpusampler.runtime.timeline import Timeline
 from gpusampler.schedules import abridged
-from gpusampler.streams.staged import StagedStream
-from gpusampler.streams.windows import StepLayout
 
 S = TypeVar("S", bound=StagedStream)
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpusampler.backends.base import Array
-from gpusampler.streams.blend.interleave import HALF, LEAF, NODE_WORDS, ONE, fraction, from_left
+from gpusampler.blend.interleave import HALF, LEAF, NODE_WORDS, ONE, fraction, from_left
 
 
 class Shares(NamedTuple):

@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 
 from gpusampler.backends import signatures as sig
-from gpusampler.streams.blend.history import History
-from gpusampler.streams.blend.laps import NOTHING, Carried, Laps, Merge, Pool, Remainder
-from gpusampler.streams.blend.ledger import Handover, Ledger, Setting
-from gpusampler.streams.blend.members import Arranged, arrange
-from gpusampler.streams.blend.reports import shown_samples
-from gpusampler.streams.blend.shares import Shares
-from gpusampler.streams.blend.source import IN_ORDER
-from gpusampler.streams.blend.store import Store
-from gpusampler.streams.blend.stream import BlendStream, Start
+from gpusampler.blend.history import History
+from gpusampler.blend.laps import NOTHING, Carried, Laps, Merge, Pool, Remainder
+from gpusampler.blend.ledger import Handover, Ledger, Setting
+from gpusampler.blend.members import Arranged, arrange
+from gpusampler.blend.reports import shown_samples
+from gpusampler.blend.shares import Shares
+from gpusampler.blend.source import IN_ORDER
+from gpusampler.blend.store import Store
+from gpusampler.blend.stream import BlendStream, Start
 from gpusampler.streams.sorting import flag_all_but, keep_unflagged
 
 _SAMPLES_AT_ONCE = 1 << 24

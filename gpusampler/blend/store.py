@@ -12,7 +12,7 @@ from torch import Tensor
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
-from gpusampler.streams.blend.members import Arranged, Members, Plan
+from gpusampler.blend.members import Arranged, Members, Plan
 from gpusampler.streams.columns import summarize
 from gpusampler.streams.sorting import gather, keep_unflagged
 

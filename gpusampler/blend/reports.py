@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from gpusampler.backends.base import Array
-from gpusampler.streams.blend.laps import Laps
-from gpusampler.streams.blend.stream import BlendStream, Drawn
+from gpusampler.blend.laps import Laps
+from gpusampler.blend.stream import BlendStream, Drawn
 from gpusampler.streams.sorting import gather
 
 _ROWS_AT_ONCE = 1 << 22

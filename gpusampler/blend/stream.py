@@ -13,22 +13,22 @@ from torch import Tensor
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
-from gpusampler.batching.rule import Rule, TokenBudget
+from gpusampler.blend.history import History, LapPhase, SharePhase
+from gpusampler.blend.interleave import LEAF
+from gpusampler.blend.laps import Laps, Pool
+from gpusampler.blend.ledger import Handover, Ledger
+from gpusampler.blend.members import Arranged
+from gpusampler.blend.schedule import BlendSchedule, StepSizes
+from gpusampler.blend.shares import tree_of
+from gpusampler.blend.source import IN_ORDER, SHUFFLED, BoundSource, SourceOrder, bind_source
+from gpusampler.blend.store import Store
+from gpusampler.blend.tables import LapTables
 from gpusampler.checks import Number
+from gpusampler.items.rule import Rule, TokenBudget
+from gpusampler.schedules import Change
 from gpusampler.streams.base import Purpose, RankSlice
-from gpusampler.streams.blend.history import History, LapPhase, SharePhase
-from gpusampler.streams.blend.interleave import LEAF
-from gpusampler.streams.blend.laps import Laps, Pool
-from gpusampler.streams.blend.ledger import Handover, Ledger
-from gpusampler.streams.blend.members import Arranged
-from gpusampler.streams.blend.schedule import BlendSchedule, StepSizes
-from gpusampler.streams.blend.shares import tree_of
-from gpusampler.streams.blend.source import IN_ORDER, SHUFFLED, BoundSource, SourceOrder, bind_source
-from gpusampler.streams.blend.store import Store
-from gpusampler.streams.blend.tables import LapTables
 from gpusampler.streams.columns import Loading, UserArray
 from gpusampler.streams.order import Order
-from gpusampler.streams.stages import Change
 
 _ONE = sig.Divisor.of(1)
 
