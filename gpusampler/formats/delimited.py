@@ -37,17 +37,26 @@ from gpusampler.formats.layout import NO_DELIMITER, Layout, sniff
 from gpusampler.formats.rows import sample_rows
 from gpusampler.formats.text import read_text, to_buffer
 
+_LONGEST_ROW = 1 << 28
 _NUMBER = rb"[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|inf|nan)"
 _SAVETXT = re.compile(
     rb"((?:#.*\n)*)(?:# *)?([^#\d\s][^\t\n]*)\n *(%s(?: +%s)+) *(?:\n|\Z)" % (_NUMBER, _NUMBER)
+)
+# Kaldi's tables begin with rows of a name, spaces and a number.
+_KALDI = re.compile(rb'(?:(?![-+]?[\d.]+ |#)(?=\S*\w)[^\s,;|"]+ +%s *(?:\n|\Z)|\s*\Z){2}' % _NUMBER)
+_ROOT = rb"(?:[a-z]:)?[/\\]"
+# First rows that are no part of the table: Excel's note of the delimiter, and the folder to which the paths
+# of a fairseq manifest are relative.
+_NOTE = re.compile(
+    rb'(?i)"?sep=[\t;|,]"?\n|(?:[./]+[\t ]*\n|%s[^\t\n]*(?:\t[\t ]*)?\n(?!%s))(?=[^\t\n]+\t\d)' % (_ROOT, _ROOT)
 )
 
 
 def read_delimited(path: Path, column: str | None) -> FileColumn:
     """Read one column of a table, whatever its delimiter."""
     data = _spaces_to_tabs(read_text(path))
-    if hint := re.match(rb'(?i)"?sep=[\t;|,]"?\n', data):  # Excel's note of the delimiter is a comment
-        data = b"#\n" + data[hint.end() :]
+    if note := _NOTE.match(data):
+        data = b"#\n" + data[note.end() :]
     layout = sniff(data, column, quoted=True)
     try:
         found, joins_lines = _read(data, layout, column, quoted=True)
@@ -65,12 +74,15 @@ def read_delimited(path: Path, column: str | None) -> FileColumn:
 
 
 def _spaces_to_tabs(data: bytes) -> bytes:
-    """Put tabs between the columns of `numpy.savetxt`, if a header has a word for each of them."""
+    """Put tabs between Kaldi's columns, and those of `numpy.savetxt` if a header has a word for each."""
     found = _SAVETXT.match(data)
-    if not found or len(names := re.findall(rb"[^ ,]+", found[2])) != len(found[3].split()):
+    if found and len(names := re.findall(rb"[^ ,]+", found[2])) == len(found[3].split()):
+        top, data = found[1] + b"\t".join(names) + b"\n", data[found.start(3) :]
+    elif _KALDI.match(data):
+        top = b""
+    else:
         return data
-    rows = (b"\t".join(line.split()) for line in data[found.start(3) :].split(b"\n"))
-    return found[1] + b"\n".join([b"\t".join(names), *rows])
+    return top + b"\n".join(b"\t".join(line.split()) for line in data.split(b"\n"))
 
 
 def _read_unquoted(data: bytes, column: str | None) -> FileColumn | None:
@@ -188,18 +200,17 @@ def _split(data: bytes, start: int, stop: int, layout: Layout, positions: list[i
         newlines_in_values=quoted,
         ignore_empty_lines=False,
     )
-
-    def attempt(**options: Any) -> Any:
-        read = pyarrow.csv.ReadOptions(column_names=list(map(str, range(layout.width))), **options)
-        return pyarrow.csv.read_csv(to_buffer(memoryview(data)[start:stop]), read, parse, convert).columns
-
+    # One thread, since only that counts rows, and since in pyarrow 14 and 15 several can hang on a long row.
+    read = pyarrow.csv.ReadOptions(
+        column_names=list(map(str, range(layout.width))),
+        use_threads=False,
+        block_size=min(stop - start + 1, _LONGEST_ROW),
+    )
+    ragged: dict[int, Any] = {}
+    parse.invalid_row_handler = lambda row: ragged.update({row.number: row.actual_columns}) or "error"
     with parsed_as("a table"):
-        with contextlib.suppress(pa.ArrowInvalid):
-            return attempt()
-        ragged: dict[int, Any] = {}
-        parse.invalid_row_handler = lambda row: ragged.update({row.number: row.actual_columns}) or "error"
-        try:  # A row may be longer than a block, and only a single thread counts rows.
-            return attempt(use_threads=False, block_size=min(stop - start + 1, 1 << 28))
+        try:
+            return pyarrow.csv.read_csv(to_buffer(memoryview(data)[start:stop]), read, parse, convert).columns
         except pa.ArrowInvalid:
             for number, cells in ragged.items():
                 raise BadFile(_ragged(layout.first + number, cells, layout.width)) from None

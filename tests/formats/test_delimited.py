@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import itertools
+import re
 import warnings
 
 import numpy as np
@@ -287,3 +288,35 @@ def test_a_total_with_no_label_is_refused(tmp_path):
     (tmp_path / "sum.csv").write_text("id,loss\n0,1.5\n1,2.25\n2,4\n,7.75\n")
     with pytest.raises(ValueError, match=r"row 5 \(no id\) looks like a summary"):
         load_metric(tmp_path / "sum.csv", "loss")
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", " \n"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("utt2num_frames", "talk_a 378\ntalk_b 344\ntalk_c 1278\n"),
+        ("utt2dur", "103-1240-0000  378.0\n103-1240-0001 344\n1e5x 1.278e3"),
+        ("train.tsv", "/data/Libri Speech-1.0\n1/a b.flac\t378\n1/b.flac\t344\n2/c.flac\t1278\n"),
+        ("train.tsv", "C:\\audio\t\n1.flac\t378\n2.flac\t344\n3.flac\t1278\n"),
+        ("train.tsv", "/\n/1/a.flac\t378\n/1/b.flac\t344\n/2/c.flac\t1278\n"),
+    ],
+)
+def test_the_length_files_of_kaldi_and_fairseq(write, name, text, line_end):
+    assert load_metric(write(name, text.replace("\n", line_end))).tolist() == [378, 344, 1278]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a 378\nb 344\nc\nd 12\n", "row 3 has 1 cell"),
+        ("a 378\nb 344\nc 1 2\n", "row 3 has 3 cells"),
+        ("a 378\nb 344\n\nd 12\n", "row 3"),
+        ("a 378\nb 344\nTotal 722\n", "summary"),
+        ("a\nb 344\nc 12\n", "row|no numbers"),
+        ("1/a.flac\n1/b.flac\t344\n2/c.flac\t1278\n", "row 1 has 1 cell"),
+        ("/1/a.flac\n/1/b.flac\t344\n/2/c.flac\t1278\n", "row 1 has 1 cell"),
+        ("/data\n1/a.flac\t378\n1/b.flac\n2/c.flac\t1278\n", "row 3 has 1 cell"),
+    ],
+)
+def test_no_broken_row_of_theirs_is_passed_over(write, text, cause):
+    assert re.search(cause, refusal(write("lengths.tsv", text)))
