@@ -44,11 +44,11 @@ _SAVETXT = re.compile(
 )
 # Kaldi's tables begin with rows of a name, spaces and a number.
 _KALDI = re.compile(rb'(?:(?![-+]?[\d.]+ |#)(?=\S*\w)[^\s,;|"]+ +%s *(?:\n|\Z)|\s*\Z){2}' % _NUMBER)
-_ROOT = rb"(?:[a-z]:)?[/\\]"
+_ROOT = rb'"?(?:[a-z]:)?[/\\]'
 # First rows that are no part of the table: Excel's note of the delimiter, and the folder to which the paths
 # of a fairseq manifest are relative.
 _NOTE = re.compile(
-    rb'(?i)"?sep=[\t;|,]"?\n|(?:[./]+[\t ]*\n|%s[^\t\n]*(?:\t[\t ]*)?\n(?!%s))(?=[^\t\n]+\t\d)' % (_ROOT, _ROOT)
+    rb'(?i)"?sep=[\t;|,]"?\n|(?:[./]+[\t ]*\n|%s[^\t\n]*(?:\t[\t ]*)?\n(?!%s))(?=[^\t\n]+\t)' % (_ROOT, _ROOT)
 )
 
 

@@ -315,6 +315,7 @@ def test_the_length_files_of_kaldi_and_fairseq(write, name, text, line_end):
         ("a\nb 344\nc 12\n", "row|no numbers"),
         ("1/a.flac\n1/b.flac\t344\n2/c.flac\t1278\n", "row 1 has 1 cell"),
         ("/1/a.flac\n/1/b.flac\t344\n/2/c.flac\t1278\n", "row 1 has 1 cell"),
+        ("/data\n1/a.flac\tn/a\n1/b.flac\t344\n", "row 2: the value is missing"),
         ("/data\n1/a.flac\t378\n1/b.flac\n2/c.flac\t1278\n", "row 3 has 1 cell"),
     ],
 )
