@@ -17,6 +17,7 @@ from gpusampler.samplers.mixture import MixtureSampler
 from gpusampler.samplers.priority import PrioritySampler
 from gpusampler.samplers.source import Blocks, Source
 from gpusampler.schedules import Discrete, Linear, Root
+from gpusampler.tokens import Pieces, TokenFiles, Windows, collate_packed
 from gpusampler.trainers.loader import Loader
 from gpusampler.trainers.prepared_loader import prepare_loader
 from gpusampler.trainers.transformers import prepare_trainer
@@ -37,12 +38,16 @@ __all__ = [
     "MixtureSampler",
     "Packed",
     "Padded",
+    "Pieces",
     "Preview",
     "PrioritySampler",
     "Root",
     "Source",
+    "TokenFiles",
     "Total",
+    "Windows",
     "analyze",
+    "collate_packed",
     "embed_shuffle",
     "load_metric",
     "prepare_loader",

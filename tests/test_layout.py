@@ -10,7 +10,7 @@ LAYERS = [
     {"backends", "schedules"},
     {"streams", "formats"},
     {"arrays"},
-    {"runtime", "items"},
+    {"runtime", "items", "tokens"},
     {"batching", "blend", "classic"},
     {"deals"},
     {"samplers", "analysis"},

@@ -41,10 +41,8 @@ class IndexedFile:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.bin_path, idx_path = _current_pair(path)
-        self.sizes, dtypes = _read_index(idx_path)
-        count = int(self.sizes.sum(dtype=np.int64))
-        dtype = _dtype_that_fills(self.bin_path, count, dtypes)
+        self.bin_path = _current_pair(path)[0]
+        self.sizes, dtype, count = read_rows(path)
         self.values: NDArray[Any] = (
             np.asarray(np.memmap(self.bin_path, dtype, "c", shape=count)) if count else np.empty(0, dtype)
         )
@@ -53,13 +51,17 @@ class IndexedFile:
         return len(self.sizes)
 
 
+def read_rows(path: str | os.PathLike[str]) -> tuple[NDArray[np.int32], np.dtype[Any], int]:
+    """Check a pair, and return the length of each row, the dtype of the values and their number."""
+    bin_path, idx_path = _current_pair(path)
+    sizes, dtypes, count = _read_index(idx_path)
+    return sizes, _dtype_that_fills(bin_path, count, dtypes), count
+
+
 def read_sizes(path: str | os.PathLike[str]) -> NDArray[np.int32]:
     """Return the length of each row. The `.bin` is not read and may be absent; if present, it must fit."""
     bin_path, idx_path = _current_pair(path)
-    sizes, dtypes = _read_index(idx_path)
-    if bin_path.exists():
-        _dtype_that_fills(bin_path, int(sizes.sum(dtype=np.int64)), dtypes)
-    return sizes
+    return (read_rows(path) if bin_path.exists() else _read_index(idx_path))[0]
 
 
 def indexed_exists(path: str | os.PathLike[str]) -> bool:
@@ -155,8 +157,8 @@ def _size(path: Path) -> int:
     return path.stat().st_size
 
 
-def _read_index(path: Path) -> tuple[NDArray[np.int32], list[np.dtype[Any]]]:
-    """Return the row lengths, and the dtypes that agree with the index, DeepSpeed's first."""
+def _read_index(path: Path) -> tuple[NDArray[np.int32], list[np.dtype[Any]], int]:
+    """Return the row lengths, the dtypes that agree with the index (DeepSpeed's first), and the total."""
     length = _size(path)
     with open(path, "rb") as file:
         header = file.read(_HEADER.size)
@@ -200,7 +202,7 @@ def _read_index(path: Path) -> tuple[NDArray[np.int32], list[np.dtype[Any]]]:
                     f"where the rows before it end; found {offsets[row]}"
                 )
             dtypes, before = kept, firsts[-1] + part[-1]
-    return sizes, dtypes
+    return sizes, dtypes, int(before)
 
 
 def _dtype_that_fills(path: Path, count: int, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:

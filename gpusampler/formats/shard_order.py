@@ -18,12 +18,12 @@ _SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 
 def order_shards(shards: list[Path]) -> tuple[list[Path], list[str]]:
     """Return the shards in the order of the numbers in their names (2 before 10), and any warnings."""
-    shards = sorted(shards, key=_natural_order)
+    shards = sorted(shards, key=natural_order)
     _check_series(shards)
     return shards, [*_check_gaps(shards), *_check_text_order(shards)]
 
 
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
+def natural_order(path: Path) -> tuple[list[str | int], str]:
     pieces = re.split(r"([0-9]+)", path.name)
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path.name
 
