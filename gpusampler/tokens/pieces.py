@@ -69,10 +69,12 @@ class PieceCut:
     def lengths(self) -> NDArray[Any]:
         pieces = np.full(self.count, self.max_length, narrowest(self.max_length))
         for start, lengths in self._chunks():
-            firsts = self.firsts[start : start + len(lengths) + 1]
-            counts = np.diff(firsts)
-            some = slice(None) if counts.all() else counts > 0
-            pieces[firsts[1:][some] - 1] = (lengths - (counts - np.int64(1)) * self.max_length)[some]
+            lasts = self.firsts[start + 1 : start + 1 + len(lengths)].astype(np.int64) - 1
+            if not lengths.min():
+                lasts, lengths = lasts[lengths > 0], lengths[lengths > 0]
+            long = np.flatnonzero(lengths > self.max_length)
+            lengths[long] = (lengths[long] - 1) % self.max_length + 1
+            pieces[lasts] = lengths.astype(pieces.dtype)
         return pieces
 
     def locate(self, piece: int) -> tuple[int, int, int]:
