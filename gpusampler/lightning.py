@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import inspect
+import warnings
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
+from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.trainers.loader import Loader
-from gpusampler.trainers.requirements import check_accumulation, check_ranks, check_version
+from gpusampler.trainers.requirements import check_accumulation, check_agreement, check_ranks, check_version
 
 __all__ = ["LoaderCheckpoint"]
 
@@ -34,6 +36,8 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
     def __init__(self) -> None:
         super().__init__()
         self._loaders: list[Loader] = []
+        self._last_fit: list[Loader] = []
+        """The loaders that this trainer's previous `fit` ended with, until this one has its own."""
         self._to_load: list[dict[str, Any]] | None = None
         """The states in the checkpoint that is being resumed, until there are loaders to take them."""
         self._fetches = True
@@ -43,6 +47,7 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
         check_version(next(package for package in _PACKAGES if isinstance(trainer, package.Trainer)))
         if stage != "fit":
             return
+        self._last_fit = (self._loaders or self._last_fit) if _count(trainer).total.ready else []
         self._loaders, self._to_load = [], None
         self._fetches = "dataloader_iter" not in inspect.signature(pl_module.training_step).parameters
         limit = trainer.limit_train_batches
@@ -73,6 +78,9 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         trainer.fit_loop.setup_data()  # A reload that is due would otherwise come after this, with no hook.
         states, self._to_load = self._to_load, None
+        if states is None:
+            _carry_over(self._last_fit, _training_loaders(trainer))
+        self._last_fit = []
         self._adopt(trainer, states)
         if states == [] and trainer.global_step and not any(loader.step for loader in self._loaders):
             raise ValueError(
@@ -81,6 +89,8 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
             )
         if states is not None and self._leads(trainer):
             self._resume_count(trainer)
+        elif states is not None:
+            self._resume_passes(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if _training_loaders(trainer) != self._loaders:  # by `reload_dataloaders_every_n_epochs`
@@ -93,9 +103,9 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
                 sampler, accumulation = loader._progress.control.sampler, trainer.accumulate_grad_batches
                 check_accumulation(sampler, accumulation, "the trainer's accumulate_grad_batches")
         if self._leads(trainer):
-            left = self._loaders[0]._progress.batches_left()
+            length, left = self._length_and_left()
             count, fetcher = _count(trainer), trainer.fit_loop._data_fetcher
-            fetcher.fetched = max(len(self._loaders[0]) - left, 1)
+            fetcher.fetched = max(length - left, 1)
             fetcher.done = count.is_last_batch = not left
             count.current.increment_by(fetcher.fetched - count.current.ready)
 
@@ -104,12 +114,15 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
             loader._progress.note_trained()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        loaders = trainer.val_dataloaders
-        if any(isinstance(each, Loader) for each in tree_leaves(getattr(loaders, "flattened", loaders))):
+        if any(isinstance(each, Loader) for each in _flattened(trainer.val_dataloaders)):
             raise TypeError(
                 "a Loader is for training: each pass goes on where the last one stopped, so a validation "
-                "would miss samples. Validate from a DataLoader over a DistributedDeterministicSampler"
+                "would miss samples. Validate from an EvalLoader"
             )
+        _warn_of_streams(trainer.val_dataloaders)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        _warn_of_streams(trainer.test_dataloaders)
 
     def _adopt(self, trainer: Any, states: list[dict[str, Any]] | None) -> None:
         """Take the trainer's current loaders, and give them these states."""
@@ -120,24 +133,71 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
         if states and len(states) != len(loaders):
             raise ValueError(f"the run had {len(states)} training loaders, and now has {len(loaders)}")
         layout = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        rank, ranks = layout["rank"], layout["num_replicas"]
         for loader in loaders:
-            check_ranks(loader._progress.control.sampler, layout["rank"], layout["num_replicas"], "Lightning")
+            check_ranks(
+                loader._progress.control.sampler, rank, ranks, "Lightning", trainer.world_size // ranks
+            )
         for loader, state in zip(loaders, states or [], strict=False):
             loader.load_state_dict(state)
+        for loader in loaders:
+            check_agreement(loader._progress, trainer.world_size)
         self._loaders = loaders
 
     def _leads(self, trainer: Any) -> bool:
-        """Return whether each of Lightning's batches is one batch of one loader."""
-        return len(trainer.fit_loop._combined_loader.flattened) == 1 and self._fetches
+        """Return whether Lightning's epoch is to end with the first of the loaders' epochs to end."""
+        combined = trainer.fit_loop._combined_loader
+        together = len(combined.flattened) == 1 or combined._mode == "min_size"
+        return together and len(combined.flattened) == len(self._loaders) and self._fetches
+
+    def _length_and_left(self) -> tuple[int, int]:
+        return min(map(len, self._loaders)), min(each._progress.batches_left() for each in self._loaders)
 
     def _resume_count(self, trainer: Any) -> None:
-        """Put the restored count of batches in terms of this loader, whose length may be another."""
-        loader, count = self._loaders[0], _count(trainer)
+        """Put the restored count of batches in terms of these loaders, whose length may be another."""
+        (length, left), count = self._length_and_left(), _count(trainer)
         if trainer.fit_loop.restarted_on_epoch_start:  # The count is still that of the epoch before.
             count.reset_on_run()
         count.is_last_batch &= count.current.ready == count.current.processed
-        done = len(loader) if count.is_last_batch else max(len(loader) - loader._progress.batches_left(), 0)
+        done = length if count.is_last_batch else max(length - left, 0)
         count.current.increment_by(done - count.current.processed)
+
+    def _resume_passes(self, trainer: Any) -> None:
+        """In the midst of Lightning's epoch, a loader that stands at the start of its own has run out."""
+        loop, done = trainer.fit_loop, _count(trainer).current.processed
+        if self._fetches and loop.restarted_mid_epoch and 0 < done < loop.max_batches:
+            for i, each in enumerate(loop._combined_loader.flattened):
+                if isinstance(each, Loader) and each._progress.place.position == 0:
+                    loop._combined_loader._iterator.iterators[i] = iter(())
+
+
+def _carry_over(old: list[Loader], new: list[Loader]) -> None:
+    """Let a second `fit` go on from the first, with each loader that was only built anew."""
+    for before, after in zip(old, new, strict=False):
+        if before.step and not after.step and before._first_seed == after._first_seed:
+            try:
+                after.load_state_dict(before.state_dict())
+            except ValueError as error:
+                warnings.warn(
+                    f"this fit's Loader starts from its first batch, since the last fit's {error}. To change "
+                    "a DataSampler and go on, use continue_from",
+                    stacklevel=2,
+                )
+
+
+def _warn_of_streams(loaders: Any) -> None:
+    for loader in _flattened(loaders):
+        for sampler in (getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
+            if isinstance(sampler, SteppedSampler):
+                warnings.warn(
+                    f"a {type(sampler).__name__} is for training: its stream runs on, so an evaluation "
+                    "misses some samples and repeats others. Evaluate from an EvalLoader",
+                    stacklevel=2,
+                )
+
+
+def _flattened(loaders: Any) -> list[Any]:
+    return tree_leaves(getattr(loaders, "flattened", loaders))
 
 
 def _training_loaders(trainer: Any) -> list[Loader]:

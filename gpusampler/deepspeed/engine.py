@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpusampler.deepspeed.run import Reader
 from gpusampler.deepspeed.sampler import DeepSpeedDataSampler
+from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.deliveries import Deliveries
 from gpusampler.runtime.placement import Device
 
@@ -45,45 +46,30 @@ def initialize(*args: Any, device: Device = None, **kwargs: Any) -> Any:
     return results
 
 
-class _ReadAheadSampler:
-    """The batch sampler of one pass of a loader. It reads ahead, and leaves the sampler where it is."""
+class _CountedBatches:
+    """One pass of a loader, which reads ahead by itself. The sampler moves only as training gets a batch."""
 
-    def __init__(self, sampler: DeepSpeedDataSampler) -> None:
-        self._reader = Reader(sampler._run, sampler._reader.position)
-        self.deliveries = Deliveries(self._reader.position)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return self.deliveries.fetch(self._reader, iter(lambda: self._reader.position, None))
-
-
-class _TrackedBatches:
-    """A loader's batches. The sampler moves on only as each is delivered."""
-
-    def __init__(self, batches: Iterator[Any], sampler: DeepSpeedDataSampler, deliveries: Deliveries) -> None:
-        self._batches, self._sampler, self._deliveries = batches, sampler, deliveries
-        self._loads = sampler._loads
+    def __init__(self, sampler: DeepSpeedDataSampler, load: Callable[[Any], Iterator[Any]]) -> None:
+        self._sampler, self._loads = sampler, sampler._loads
+        reader = Reader(sampler._run, sampler._reader.position)
+        self._deliveries = Deliveries(Place(seed=0, epoch=0, position=reader.position))
+        self._loaded = load(self._deliveries.fetch(reader, iter(lambda: reader.position, None)))
 
     @property
     def stale(self) -> bool:
-        """Whether something else has moved the sampler, such as `load_checkpoint`."""
-        sampler = self._sampler
-        return sampler._loads != self._loads or sampler._reader.position != self._deliveries.position
+        """Whether only a new pass can go on, as after `load_checkpoint`."""
+        sampler, deliveries = self._sampler, self._deliveries
+        moved = sampler._loads != self._loads or sampler._reader.position != deliveries.position
+        return moved or deliveries.broken
 
-    def __iter__(self) -> _TrackedBatches:
+    def __iter__(self) -> _CountedBatches:
         return self
 
     def __next__(self) -> Any:
         try:
-            batch = next(self._batches)
-        except Exception:  # a batch that failed to load is passed over
-            self._advance()
-            raise
-        self._advance()
-        return batch
-
-    def _advance(self) -> None:
-        if self._deliveries.ahead:
-            self._deliveries.deliver()
+            return self._deliveries.receive(self._loaded)
+        finally:
+            self._deliveries.count(0)  # As in DeepSpeed, a batch that failed to load is passed over.
             self._sampler._reader.seek(self._deliveries.position)
 
 
@@ -104,14 +90,16 @@ def _loader_class(device: Device) -> type:
             if not (self.curriculum_learning_enabled and isinstance(sampler, DeepSpeedDataSampler)):
                 return super()._create_dataloader()
             self.data_iterator = None  # which stops the old workers before new ones start
-            fetcher = _ReadAheadSampler(sampler)
-            with _swapped(self, "data_sampler", fetcher):
-                loader = super()._create_dataloader()
-            self.data_iterator = _TrackedBatches(self.data_iterator, sampler, fetcher.deliveries)
-            return loader
+            self.data_iterator = _CountedBatches(sampler, self._load)
+            return self.dataloader
+
+        def _load(self, indices: Iterator[list[int]]) -> Any:
+            with _swapped(self, "data_sampler", indices):
+                super()._create_dataloader()
+            return self.data_iterator
 
         def __next__(self) -> Any:
-            if isinstance(self.data_iterator, _TrackedBatches) and self.data_iterator.stale:
+            if isinstance(self.data_iterator, _CountedBatches) and self.data_iterator.stale:
                 self._create_dataloader()
             return super().__next__()
 

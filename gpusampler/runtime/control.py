@@ -9,7 +9,8 @@ from typing import Any
 from gpusampler.runtime import state as states
 from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.deliveries import Deliveries
-from gpusampler.runtime.sampler import BaseSampler, Plan
+from gpusampler.runtime.ranks import Ranks
+from gpusampler.runtime.sampler import BaseSampler, OpenPass
 from gpusampler.runtime.shutdown import guarded
 
 
@@ -36,9 +37,8 @@ class Control:
         return list(self.sampler._source_sizes)
 
     @property
-    def has_group(self) -> bool:
-        """Whether the user named the data-parallel group."""
-        return self.sampler._ranks.group is not None
+    def ranks(self) -> Ranks:
+        return self.sampler._ranks
 
     @property
     def epoch_set(self) -> int:
@@ -51,7 +51,7 @@ class Control:
         return self._cursor.selected()
 
     def reached(self) -> Place:
-        """Return the place after the last item that the sampler handed out."""
+        """Return the place after the last index or batch that the sampler handed out."""
         return self._cursor.saved()[0]
 
     def go_to(self, epoch: int, position: int) -> None:
@@ -67,32 +67,36 @@ class Control:
         """Refuse what is not the state of such a sampler."""
         states.check_origin(state, self.sampler._kind)
 
-    def fetch(self, plan: Plan, start: Place, deliveries: Deliveries) -> Iterator[Any]:
-        """Return the items from a place to the end of its epoch, for a loader that keeps the time itself."""
+    def fetch(self, open_pass: OpenPass, deliveries: Deliveries) -> Iterator[Any]:
+        """Return the batches of indices from the deliveries' start to the end of its epoch."""
         self.sampler._confirm()
-        current, blocks = plan(start)
+        current, blocks = open_pass(deliveries.start)
         return deliveries.fetch(itertools.chain.from_iterable(guarded(blocks)), current.positions())
 
-    def lead(self, start: Place) -> Deliveries:
-        """Let a loader keep the time from this place: the sampler is then where the result says.
+    def count_from(self, start: Place) -> Deliveries:
+        """Return the deliveries of a loader's new pass."""
+        self.give_back(self._cursor.deliveries)
+        self._cursor.deliveries = Deliveries(start)
+        return self._cursor.deliveries
 
-        What an earlier pass has fetched and not delivered is given back.
-        """
-        if ahead := self._cursor.ahead:
-            self.take_back(ahead)
-        return self._cursor.lead(start)
+    def give_back(self, deliveries: Deliveries) -> None:
+        """Undo the drawing of what a pass has fetched and not delivered, unless a load has done so."""
+        if deliveries is self._cursor.deliveries and (ahead := deliveries.drop_ahead()):
+            self.sampler._take_back(ahead)
+
+    def lead(self, start: Place) -> Deliveries:
+        """Count from this place, and let the sampler follow."""
+        self.count_from(start.moved_to(start.position, self.epoch_length))
+        return self.follow()
 
     def take_the_lead(self) -> None:
-        """Let a new loader keep the time from where the sampler is, less a batch that was only peeked at."""
+        """Lead from where the sampler is, less a batch that was only peeked at."""
         peeked = self._cursor.peeked_at()
         self.lead(peeked or self.reached())
         if peeked:
-            self.take_back(1)
+            self.sampler._take_back(1)
 
-    def leader(self) -> tuple[Place, Deliveries]:
-        """Return the latest `lead`, which a seek or a load replaces, and bring the sampler back to it."""
-        return self._cursor.leader()
-
-    def take_back(self, batches: int) -> None:
-        """Undo the drawing of batches that a loader fetched and will never deliver."""
-        self.sampler._take_back(batches)
+    def follow(self) -> Deliveries:
+        """Return the latest deliveries, which a seek or a load replaces, and bring the sampler to them."""
+        self._cursor.led = True  # A loader asks at every batch, and one store and one load need no lock.
+        return self._cursor.deliveries

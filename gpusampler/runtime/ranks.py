@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from gpusampler import checks
 from gpusampler.launchers import warn_if_launched
@@ -34,7 +35,8 @@ class Ranks:
         if (rank is None) != (world_size is None):
             raise ValueError(f"rank and world_size must be given together; found {rank=}, {world_size=}")
         if group is not None:
-            own = _in_group(group)
+            group = _process_group(group)
+            own = group.rank(), group.size()
             if rank is not None and (rank, world_size) != own:
                 raise ValueError(
                     f"{rank=} and {world_size=} contradict group, where this is rank {own[0]} of {own[1]}"
@@ -79,6 +81,25 @@ class Ranks:
             )
         return self.group
 
+    def check_agree(self, own: dict[str, Any]) -> None:
+        """Raise on all ranks unless all pass the same, and between them are all the ranks. A collective."""
+        self.confirm()
+        if self.world_size == 1 and not distributed():
+            return
+        group = self.collective_group("check_ranks_agree()")
+        views: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(views, (self.rank, own), group=group)
+        first = views[0][1]
+        for process, (_, view) in enumerate(views):
+            if keys := [key for key in {**first, **view} if view.get(key) != first.get(key)]:
+                each = "; ".join(
+                    f"{key} is {first.get(key)!r} on 0 and {view.get(key)!r} on {process}" for key in keys
+                )
+                raise ValueError(f"the samplers of processes 0 and {process} differ: {each}")
+        ranks = sorted({rank for rank, _ in views})
+        if len(ranks) < min(len(views), self.world_size):
+            raise ValueError(f"the {len(views)} processes have only the ranks {ranks} of {self.world_size}")
+
     def gather(self, purpose: str, own: Tensor) -> Tensor:
         """Return every rank's tensor, stacked in rank order, on the device of this rank's."""
         group = self.collective_group(purpose)
@@ -109,12 +130,19 @@ class Ranks:
         )
 
 
-def _in_group(group: Any) -> tuple[int, int]:
+def _process_group(group: Any) -> Any:
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"group must be the data-parallel dimension of a mesh, such as mesh['dp']; found a mesh of "
+                f"{group.ndim} dimensions. If several are data-parallel, pass rank and world_size"
+            )
+        group = group.get_group()
     if dist.is_available() and group is dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("group must include this process")
     if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a torch.distributed process group; found {type(group).__name__}")
-    return group.rank(), group.size()
+    return group
 
 
 def _from_environment(name: str) -> int | None:

@@ -8,21 +8,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from gpusampler import checks
 from gpusampler.misuse import DatasetLengths, ReadOnce
 from gpusampler.runtime import state as states
 from gpusampler.runtime.cursor import Cursor, Pass, Place
 from gpusampler.runtime.placement import Placement
-from gpusampler.runtime.ranks import Ranks, distributed
+from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.readahead import Items
-from gpusampler.runtime.sharding import refuse_second_sharding
+from gpusampler.runtime.sharding import refuse_second_sharding, warn_if_batched_again
 from gpusampler.runtime.shutdown import guarded
 from gpusampler.streams.base import MAX_EPOCH
 
-Plan = Callable[[Place], tuple[Pass, Iterator[Items]]]
-"""Given where a pass starts, returns the pass and its items."""
+OpenPass = Callable[[Place], tuple[Pass, Iterator[Items]]]
+"""Given where a pass starts, returns the pass and its indices or batches, in blocks."""
 
 
 def check_seed(seed: int) -> int:
@@ -30,7 +29,7 @@ def check_seed(seed: int) -> int:
 
 
 class BaseSampler(ReadOnce, ABC):
-    """A subclass names its `_kind` for states and its `_n` samples, places an order, and plans its passes."""
+    """A subclass names its `_kind` for states and its `_n` samples, places an order, and opens its passes."""
 
     _kind: str
     _n: int
@@ -104,49 +103,38 @@ class BaseSampler(ReadOnce, ABC):
     def _take_back(self, batches: int) -> None:
         """Undo the drawing of the latest batches. That takes nothing where the place decides a batch."""
 
+    def _check_fetch_ahead(self, batches: int) -> None:
+        """Refuse a loader that would fetch so many batches beyond the one that training asks for."""
+
     def check_ranks_agree(self) -> None:
         """Raise `ValueError` on all ranks if they differ in seed, place, data or configuration.
 
         This is a collective: every process of the sampler's group, or else of the job, must call it.
         """
-        self._ranks.confirm()
-        if self.world_size == 1 and not distributed():
-            return
-        group = self._ranks.collective_group("check_ranks_agree()")
-        views: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(views, (self.rank, self._agreement()), group=group)
-        first = views[0][1]
-        for process, (_, view) in enumerate(views):
-            if keys := [key for key in first if view.get(key) != first[key]]:
-                each = "; ".join(
-                    f"{key} is {first[key]!r} on 0 and {view.get(key)!r} on {process}" for key in keys
-                )
-                raise ValueError(f"the samplers of processes 0 and {process} differ: {each}")
-        ranks = sorted({rank for rank, _ in views})
-        if len(ranks) < min(len(views), self.world_size):
-            raise ValueError(f"the {len(views)} processes have only the ranks {ranks} of {self.world_size}")
+        self._ranks.check_agree(self._agreement())
 
     def _agreement(self) -> dict[str, Any]:
         """Return what all ranks must have in common."""
         own = {"sampler": self._kind, "world_size": self.world_size, **self._cursor.selected()._asdict()}
         return {**own, **self._config()}
 
-    def _iterate(self, plan: Plan) -> Iterator[Any]:
-        """Return an iterator that binds to an epoch at its first `next`, and has no Python frame an item."""
+    def _iterate(self, open_pass: OpenPass) -> Iterator[Any]:
+        """Return an iterator that binds to an epoch at its first `next`, and has no Python frame an index."""
         self._cursor.restart()
-        return itertools.chain.from_iterable(self._run(plan))
+        return itertools.chain.from_iterable(self._run(open_pass))
 
     def _confirm(self) -> None:
         """Before drawing, make sure that what was assumed at construction still holds."""
         self._ranks.confirm()
         self._dataset_lengths.warn_if_changed()
 
-    def _run(self, plan: Plan) -> Iterator[Iterator[Any]]:
+    def _run(self, open_pass: OpenPass) -> Iterator[Iterator[Any]]:
         self._confirm()
         refuse_second_sharding(self.world_size)
-        current, blocks = plan(self._cursor.selected())
+        warn_if_batched_again()
+        current, blocks = open_pass(self._cursor.selected())
         self._cursor.begin(current)
-        for items in guarded(blocks):
-            yield current.hand_out(items)
-            self._cursor.warn_if_overtaken(current)
+        for block in guarded(blocks):
+            yield current.hand_out(block)
+            current.warn_if_overtaken()
         current.exhausted = True

@@ -1,12 +1,14 @@
-"""Keeps frameworks from sharding or replacing a sampler, whose indices are one rank's share already."""
+"""Keeps frameworks from sharding, batching or replacing a sampler, which has done that itself."""
 
 from __future__ import annotations
 
 import sys
 import traceback
+import warnings
 from typing import Any
 
 _SHARDERS = {"BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher"}
+_BATCHERS = {"torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler"}
 
 
 def refuse_second_sharding(world_size: int) -> None:
@@ -23,6 +25,19 @@ def refuse_second_sharding(world_size: int) -> None:
                 f"Accelerate is splitting this sampler's batches among {ways} processes, but they are one "
                 f"rank's share already, so training would see only 1/{ways} of the data. Give a "
                 "gpusampler.Loader to accelerator.prepare; with a Trainer, use gpusampler.prepare_trainer"
+            )
+
+
+def warn_if_batched_again() -> None:
+    """Warn if the pass that calls this gives whole batches to the batch sampler of a `DataLoader`."""
+    frame = sys._getframe(1).f_back
+    if frame and frame.f_globals.get("__name__") in _BATCHERS:
+        source = getattr(frame.f_locals.get("self"), "sampler", None)
+        if hasattr(source, "steps_per_epoch"):
+            warnings.warn(
+                f"a {type(source).__name__} yields whole batches, so as a DataLoader's sampler= it gives "
+                "batches of batches; pass it as batch_sampler=, or use a gpusampler.Loader",
+                stacklevel=3,
             )
 
 

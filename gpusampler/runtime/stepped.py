@@ -62,13 +62,13 @@ class SteppedSampler(BaseSampler, Sampler[list[int]]):
         return self._steps_per_epoch * self._accumulation
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._iterate(self._plan)
+        return self._iterate(self._open_pass)
 
     def tensors(self) -> Iterator[Tensor]:
         """Iterate over the same batches as int64 tensors on the device, which training never waits for."""
-        return self._iterate(functools.partial(self._plan, on_device=True))
+        return self._iterate(functools.partial(self._open_pass, on_device=True))
 
-    def _plan(self, start: Place, on_device: bool = False) -> tuple[Pass, Iterator[Items]]:
+    def _open_pass(self, start: Place, on_device: bool = False) -> tuple[Pass, Iterator[Items]]:
         checks.integer("epoch", start.epoch, 0, self._last_epoch)
         count = (self._epoch_length - start.position) // self._stride
         return Pass(start, self._epoch_length, self._stride, count), self._batches(start, count, on_device)

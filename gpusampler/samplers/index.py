@@ -100,7 +100,7 @@ class IndexSampler(BaseSampler, DistributedSampler[int]):  # type: ignore[overri
         return self._count(0, self.rank)
 
     def __iter__(self) -> Iterator[int]:
-        return self._iterate(self._plan)
+        return self._iterate(self._open_pass)
 
     def indices(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Return `list(self)[start:stop]` of the whole epoch as int64 on the device, and move nothing."""
@@ -134,7 +134,7 @@ class IndexSampler(BaseSampler, DistributedSampler[int]):  # type: ignore[overri
         rank_slice = RankSlice(start.position + self.rank, 1, self.world_size)
         return EvenDraw(start.seed, start.epoch, rank_slice, count, batch)
 
-    def _plan(
+    def _open_pass(
         self, start: Place, batch: int | None = None, drop_last: bool = False, on_device: bool = False
     ) -> tuple[Pass, Iterator[Items]]:
         unit, count = batch or 1, self._count(start.position, self.rank)
@@ -251,14 +251,14 @@ class Batched(Sampler[list[int]]):
         return _batches(len(self.sampler), self.batch_size, self._drop_last)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.sampler._iterate(self._plan)
+        return self.sampler._iterate(self._open_pass)
 
     def tensors(self) -> Iterator[Tensor]:
         """Iterate over the same batches as int64 tensors on the device, which the host never waits for."""
-        return self.sampler._iterate(functools.partial(self._plan, on_device=True))
+        return self.sampler._iterate(functools.partial(self._open_pass, on_device=True))
 
-    def _plan(self, start: Place, on_device: bool = False) -> tuple[Pass, Iterator[Items]]:
-        return self.sampler._plan(start, self.batch_size, self._drop_last, on_device)
+    def _open_pass(self, start: Place, on_device: bool = False) -> tuple[Pass, Iterator[Items]]:
+        return self.sampler._open_pass(start, self.batch_size, self._drop_last, on_device)
 
     def seek(self, step: int) -> None:
         """Go to a step: one batch on every rank, counted from 0 across epochs."""
@@ -301,7 +301,10 @@ class Batched(Sampler[list[int]]):
         return epoch * self.steps_per_epoch + position // (self.batch_size * self.sampler.world_size)
 
     def check_ranks_agree(self) -> None:
-        self.sampler.check_ranks_agree()
+        self.sampler._ranks.check_agree(self._agreement())
+
+    def _agreement(self) -> dict[str, Any]:
+        return {**self.sampler._agreement(), "batch_size": self.batch_size, "drop_last": self._drop_last}
 
     def set_epoch(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)

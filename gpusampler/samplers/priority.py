@@ -130,7 +130,8 @@ class PrioritySampler(FixedBatchSampler):
         """The state holds a float64 copy of the weights on the CPU, so this waits for the device."""
         tree = self._placement.stream
         with self._placement.lock, tree.lock:  # in the order in which a pickle takes them
-            drawn, weights = self._report() - self._cursor.ahead * self._batch.micro_batch, tree.weights()
+            drawn = self._report() - self._cursor.drawn_beyond(place, self._stride) * self._stride
+            weights = tree.weights()
         return {**super()._state_at(place, steered), "drawn": drawn, "weights": weights.cpu()}
 
     def _take_back(self, batches: int) -> None:

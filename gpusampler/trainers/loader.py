@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, IterableDataset
 
 from gpusampler.runtime.control import Control
+from gpusampler.runtime.sampler import BaseSampler
 from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.samplers.index import Batched, IndexSampler
-from gpusampler.trainers.accelerate import Accelerated
+from gpusampler.trainers.accelerate import Accelerated, ShardedLoader, check_accelerator
+from gpusampler.trainers.callers import batches_held_back
+from gpusampler.trainers.iterator import LoaderIterator
 from gpusampler.trainers.progress import Progress
 
 
-class Loader(DataLoader[Any]):
+class Loader(ShardedLoader):
     """A `DataLoader` that knows which batches training has received, so that its state resumes exactly.
 
     A pass goes on from the last batch handed out, and ends with the epoch; the next pass is the next epoch.
@@ -28,22 +30,24 @@ class Loader(DataLoader[Any]):
     """
 
     use_stateful_dataloader = True  # Accelerate's `save_state` and `load_state` look for this.
-    _accelerated: Accelerated | None = None
+    _measured = False  # Its length has been read.
 
     def __init__(self, dataset: Any, sampler: Any, **options: Any) -> None:
         batches = _batch_sampler(sampler, options)
         self._progress = Progress(batches)
         _check_dataset(dataset, self._progress.control)
-        self._feed = _Feed(batches, _AlreadySharded(sampler, self._progress))
-        super().__init__(dataset, batch_sampler=self._feed, **options)
+        self._indices = _PassIndices(batches, _AlreadySharded(sampler, self._progress))
+        super().__init__(dataset, batch_sampler=self._indices, **options)
+        check_fetch_ahead(batches.sampler, self)
         size = getattr(batches, "batch_size", None)
-        vars(self).update(sampler=self._feed.sampler, batch_size=size if isinstance(size, int) else None)
+        vars(self).update(sampler=self._indices.sampler, batch_size=size if isinstance(size, int) else None)
         # Fabric's wrapper copies a loader's attributes, but not its methods. Methods of the loader itself
         # would make a cycle here, which keeps persistent workers alive.
         for name in ("state_dict", "load_state_dict", "set_epoch"):
             if getattr(type(self), name) is getattr(Loader, name):
                 vars(self)[name] = getattr(self._progress, name)
         self._sampler_and_place = self._progress.sampler_and_place
+        self._first_seed = batches.seed  # before any state brings its own
 
     @property
     def step(self) -> int:
@@ -68,36 +72,29 @@ class Loader(DataLoader[Any]):
         self._progress.load_state_dict(state)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # Nothing is fetched before the first `next`, since frameworks make iterators before they restore.
-        batches = self._progress.deliver(self._load)
-        return self._accelerated.serve(batches, self._progress) if self._accelerated else batches
+        progress = self._progress
+        batches = LoaderIterator(progress, self._load, batches_held_back())
+        if self._accelerated is None:
+            return batches
+        return self._accelerated.serve(
+            batches, progress.batches_left, lambda: progress.control.follow().undone_on_error()
+        )
+
+    def __len__(self) -> int:
+        self._measured = True
+        return super().__len__()
 
     def _load(self, indices: Iterator[list[int]]) -> Iterator[Any]:
         _check_dataset(self.dataset, self._progress.control)
-        self._feed.indices = indices
+        self._indices.current = indices
         try:
             return super().__iter__()
         finally:
-            self._feed.indices = None
+            self._indices.current = None
 
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Tell an `Accelerator` to leave this loader as it is, and take over the rest of what it would do.
-
-        Accelerate has no hook for loaders but this question, so the one who asks is found on the stack.
-        """
-        caller = sys._getframe(1)
-        if caller.f_code.co_name == "prepare_data_loader":
-            arguments = caller.f_locals
-            self._accelerated = Accelerated(arguments["self"], self._progress, arguments["device_placement"])
-        return True
-
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, _: bool) -> None:
-        pass
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None}
+    def _accelerate(self, accelerator: Any, device_placement: bool | None) -> Accelerated:
+        check_accelerator(accelerator, self._progress.control.sampler)
+        return Accelerated(accelerator, device_placement, measured=self._measured and not self._accelerated)
 
 
 class _AlreadySharded(DistributedSampler[Any]):
@@ -124,22 +121,24 @@ class _AlreadySharded(DistributedSampler[Any]):
         self._progress.set_epoch(epoch)
 
 
-class _Feed:
+class _PassIndices:
     """The loader's batch sampler. While a pass starts, it gives that pass's batches to whoever asks."""
 
     even_batches = False  # Accelerate's `join_uneven_inputs` reads it.
 
     def __init__(self, source: SteppedSampler | Batched, sampler: _AlreadySharded) -> None:
         self._source, self.sampler = source, sampler
-        self.indices: Iterator[list[int]] | None = None
+        # Lightning's DeepSpeedStrategy needs a number, though only for its reports of throughput.
+        self.batch_size = getattr(source, "batch_size", None) or 1
+        self.current: Iterator[list[int]] | None = None
 
     def __iter__(self) -> Iterator[list[int]]:
-        if self.indices is None:
+        if self.current is None:
             raise ValueError(
                 "a Loader's batch_sampler serves only that Loader, which resumes from its own state: leave "
                 "out skip_first_batches, and give a Trainer its loader with prepare_trainer"
             )
-        return self.indices
+        return self.current
 
     def __len__(self) -> int:
         return len(self._source)
@@ -150,7 +149,7 @@ def _batch_sampler(sampler: Any, options: dict[str, Any]) -> SteppedSampler | Ba
     if sampler is None and "batch_sampler" in options:
         raise TypeError(
             "a Loader takes its sampler as sampler=, and cannot be rebuilt around a batch_sampler, as "
-            "Lightning's predict does; for prediction and evaluation, use a DataLoader"
+            "Lightning's predict does; for prediction and evaluation, use an EvalLoader"
         )
     if isinstance(sampler, _AlreadySharded):
         sampler = sampler._sampler
@@ -171,6 +170,11 @@ def _batch_sampler(sampler: Any, options: dict[str, Any]) -> SteppedSampler | Ba
     if not options.get("in_order", True):
         raise ValueError("in_order must be True, or the loader could not tell which batches training has had")
     return sampler
+
+
+def check_fetch_ahead(sampler: BaseSampler, loader: DataLoader[Any], more: int = 0) -> None:
+    """Let a sampler refuse a loader whose workers, and so many `more` batches, run too far ahead."""
+    sampler._check_fetch_ahead(loader.num_workers * (loader.prefetch_factor or 0) + more)
 
 
 def check_map_style(dataset: Any) -> None:

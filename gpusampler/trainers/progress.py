@@ -1,11 +1,9 @@
-"""How far training has got through a sampler's batches: the time that a `Loader` keeps."""
+"""How a `Loader` moves: a pass goes on from the last batch that training received."""
 
 from __future__ import annotations
 
-import sys
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 from gpusampler.runtime.control import Control
@@ -14,70 +12,63 @@ from gpusampler.runtime.deliveries import Deliveries
 from gpusampler.runtime.sampler import BaseSampler
 from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.samplers.index import Batched
+from gpusampler.trainers.callers import warn_if_saved_in_shards
+from gpusampler.trainers.first_batches import FirstBatches
 
-_PEEKS_BEFORE_A_WARNING = 3
-
-
-@dataclass
-class _Pass:
-    """One run through an epoch, or through what remained of it."""
-
-    start: Place
-    deliveries: Deliveries
-    trained: bool
-    """Training has asked for a second batch, or a framework has said that the first was trained on."""
-    previous: int | None = None
-    """The position before the batch that was delivered last."""
-    taken_for_a_peek: bool = False
-    reported: bool = False
-    """The user has asked for the step or the state during it, as training does and a peek seldom would."""
+PEEKS_BEFORE_A_WARNING = 3
 
 
 class Progress:
-    """Counts batches as training receives them. The sampler follows it, and a seek or a load moves both."""
+    """Begins and ends a loader's passes. The sampler follows it, and a seek or a load moves both."""
 
     def __init__(self, batches: SteppedSampler | Batched) -> None:
         self.batches, self.control = batches, Control(batches.sampler)
-        self._pass: _Pass | None = None
-        self._peeks = self._epochs_finished = 0
-        self._doubtful_peek = False
+        self.peeks = 0
+        """How many of the latest passes were peeks."""
+        self.epochs_finished = 0
+        self._open: Deliveries | None = None  # of the pass under way
+        self._reported = False  # the user read the step or the state in the latest pass, as training does
         self._epoch_asked: int | None = 0  # by `set_epoch`, before the first pass
         self.control.take_the_lead()
+        self.first_batches = FirstBatches(batches.sampler)
 
     @property
     def place(self) -> Place:
         """The place of the next batch that training will receive."""
-        start, deliveries = self.control.leader()
-        return start.moved_to(deliveries.position, self.control.epoch_length)
+        deliveries = self.control.follow()
+        return deliveries.start.moved_to(deliveries.position, self.control.epoch_length)
 
     @property
     def previous_place(self) -> Place:
         """The place of the batch that training received last, unless the loader has been moved since."""
-        current = self._pass
-        if current and current.previous is not None and self.control.leader()[1] is current.deliveries:
-            return current.start._replace(position=current.previous)
-        return self.place
+        latest = self.control.follow()
+        return self.place if latest.previous is None else latest.start._replace(position=latest.previous)
+
+    @property
+    def indices(self) -> Any:
+        """The indices of the batch that training received last in this pass."""
+        return self.control.follow().indices
 
     def report(self) -> Place:
         """Return `place` to the user."""
-        if current := self._pass:
-            current.reported = True
+        self._reported |= self._open is not None
         return self.place
 
     def sampler_and_place(self) -> tuple[BaseSampler, Place]:
         """Return what `continue_from` takes over."""
-        self._warn_of_a_peek(self._peeks > 0)
+        self._warn_of_a_peek(True)
         return self.control.sampler, self.place
 
     def batches_left(self) -> int:
         """Return how many batches this rank has yet to receive in the epoch of the latest pass or move."""
-        position, batches = self.control.leader()[1].position, self.batches
+        position, batches = self.control.follow().position, self.batches
         if isinstance(batches, Batched):
             return batches._left(position)
         return len(batches) - position * len(batches) // self.control.epoch_length
 
     def state_dict(self) -> dict[str, Any]:
-        self._warn_of_a_peek(self._doubtful_peek)
+        warn_if_saved_in_shards()
+        self._warn_of_a_peek(self._reported)
         return self.control.state_at(self.report())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -95,84 +86,53 @@ class Progress:
 
     def note_trained(self) -> None:
         """Note that a batch of this pass was trained on, so that the pass is no peek if it ends here."""
-        if self._pass:
-            self._pass.trained = True
+        if self._open:
+            self._open.peek = False
 
-    def deliver(self, load: Callable[[Iterator[list[int]]], Iterable[Any]]) -> Generator[Any, None, None]:
-        """Yield what `load` makes of the batches of indices, up to the end of the epoch."""
-        control, length, trained = self.control, self.control.epoch_length, False
-        exiting = sys.is_finalizing  # A pass that is alive at exit is closed after the modules are gone.
-        while True:
-            current = self._begin(trained)
-            deliveries, finished = current.deliveries, self._epochs_finished
-            try:
-                for batch in load(control.fetch(self.batches._plan, current.start, deliveries)):
-                    current.previous = deliveries.position
-                    deliveries.deliver()
-                    yield batch
-                    current.trained = True
-                    if control.leader()[1] is not deliveries:
-                        break
-                else:
-                    deliveries.position, current.trained = length, True
-            finally:
-                if not exiting() and self._pass is current:
-                    self._end(current)
-                    self._doubtful_peek = current.taken_for_a_peek and current.reported
-            # The pass may have been overtaken: by a seek or a load, or by another pass inside its loop.
-            self._end(self._pass)
-            if current.taken_for_a_peek and self.place == current.start:
-                self._peeks = 0
-                control.take_back(-1)
-                control.lead(current.start._replace(position=deliveries.position))
-            if deliveries.position == length or self._epochs_finished > finished:
-                return
-            trained = True
-
-    def _begin(self, trained: bool) -> _Pass:
+    def begin(self) -> Deliveries:
+        """Begin a pass where training is."""
         asked = self._epoch_asked or (self._epoch_asked is not None and self.control.epoch_set)
-        self._end(self._pass)
-        start, self._epoch_asked = self.place, None
+        self._warn_of_a_peek(self._reported)
+        self.end()
+        start, self._epoch_asked, self._reported = self.place, None, False
         if asked and start.epoch == start.position == 0:
             warnings.warn(
                 f"set_epoch({asked}) does not move a Loader, which is starting at its very first batch. To "
                 "resume, load its state: use LoaderCheckpoint in Lightning, and prepare_trainer with Trainer",
-                stacklevel=3,
+                stacklevel=4,
             )
-        self._warn_of_a_peek(self._doubtful_peek)
-        if self._peeks == _PEEKS_BEFORE_A_WARNING:
+        if self.peeks == PEEKS_BEFORE_A_WARNING:
             warnings.warn(
-                f"the last {self._peeks} passes each ended after one batch, so each gave the same batch; "
+                f"the last {self.peeks} passes each ended after one batch, so each gave the same batch; "
                 "to take batches one at a time, keep one iterator",
-                stacklevel=3,
+                stacklevel=4,
             )
-        self._pass = _Pass(start, self.control.lead(start), trained)
-        return self._pass
+        self._open = self.control.lead(start)
+        return self._open
 
-    def _warn_of_a_peek(self, due: bool) -> None:
-        self._doubtful_peek = False
-        if due:
+    def end(self, only: Deliveries | None = None) -> None:
+        """End the pass under way. What it fetched ahead is given back, and after a peek its one batch too."""
+        ended = self._open
+        if ended is None or (only is not None and only is not ended):
+            return
+        self._open = None
+        if ended is not self.control.follow():  # a seek or a load has moved the loader
+            return
+        ended.peek = ended.peek is None and ended.previous == ended.start.position
+        self.peeks = self.peeks + 1 if ended.peek else 0
+        if ended.peek:
+            ended.undo()
+        self.epochs_finished += ended.position == self.control.epoch_length
+        self.control.lead(self.place)
+
+    def _warn_of_a_peek(self, doubtful: bool) -> None:
+        if doubtful and self.peeks and self._open is None:
+            self._reported = False
             warnings.warn(
                 "a pass was left after one batch, which counts as a peek, so that batch comes again. If you "
                 "trained on it, keep one iterator alive instead of breaking out of the loop",
                 stacklevel=4,
             )
 
-    def _end(self, ended: _Pass | None) -> None:
-        """Give back what a pass has fetched and not delivered, and after a peek its one batch too."""
-        if ended is None or self._pass is not ended:
-            return
-        self._pass = None
-        if self.control.leader()[1] is not ended.deliveries:
-            return
-        if ended.previous is not None and not ended.trained:
-            ended.taken_for_a_peek, self._peeks = True, self._peeks + 1
-            self.control.take_back(1)
-            self.control.lead(ended.start)
-        else:
-            self._peeks = 0
-            self._epochs_finished += ended.deliveries.position == self.control.epoch_length
-            self.control.lead(self.place)
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pass": None}
+        return {**vars(self), "_open": None}

@@ -91,7 +91,7 @@ def test_an_abandoned_iterator_keeps_nothing_alive(backend, kind):
     sampler = WITH_BLENDS[kind]()
     for _ in range(30):
         next(iter(sampler))
-    assert len(sampler._cursor._displaced) < 10
+    assert len(sampler._cursor._passes._displaced) < 10
     stream = weakref.ref(sampler._placement.stream)
     del sampler
     gc.collect()
