@@ -12,6 +12,7 @@ from gpusampler import (
     DistributedRandomSampler,
     Packed,
     PrioritySampler,
+    RateSampler,
     Source,
     backends,
 )
@@ -54,6 +55,9 @@ def launches(scaled):
         list(packed.continue_from(old).tensors())
         priority = PrioritySampler(lognormal(n), batch_size=n // 16, device="cpu")
         priority.update(ids := priority.sample(), priority.probabilities(ids))
+        rated = RateSampler(n, rates=lognormal(n), batch_size=n // 16, lag=1, device="cpu")
+        for ids in rated.tensors():
+            rated.update(ids, rated.rates(ids))
     return backend, largest
 
 

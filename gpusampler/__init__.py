@@ -15,6 +15,7 @@ from gpusampler.samplers.index import DistributedDeterministicSampler, Distribut
 from gpusampler.samplers.metrics import Metric
 from gpusampler.samplers.mixture import MixtureSampler
 from gpusampler.samplers.priority import PrioritySampler
+from gpusampler.samplers.rate import RateSampler
 from gpusampler.samplers.source import Blocks, Source
 from gpusampler.schedules import Discrete, Linear, Root
 from gpusampler.tokens import Pieces, TokenFiles, Windows, collate_packed
@@ -41,6 +42,7 @@ __all__ = [
     "Pieces",
     "Preview",
     "PrioritySampler",
+    "RateSampler",
     "Root",
     "Source",
     "TokenFiles",

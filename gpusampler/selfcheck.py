@@ -21,6 +21,7 @@ from gpusampler.samplers.index import DistributedDeterministicSampler, Distribut
 from gpusampler.samplers.metrics import Metric
 from gpusampler.samplers.mixture import MixtureSampler
 from gpusampler.samplers.priority import PrioritySampler
+from gpusampler.samplers.rate import RateSampler
 from gpusampler.samplers.source import Blocks, Source
 from gpusampler.schedules import Discrete, Linear, Root
 
@@ -67,6 +68,18 @@ def _priority() -> Iterable[int]:
         yield from batch.tolist()
         sampler.update(batch, np.ldexp(_ints(97 + step, 40).astype(np.float32), step))
         yield from sampler.probabilities(batch[:2]).cpu().numpy().view(np.int64).tolist()
+
+
+def _rated(n: int, **options: Any) -> Iterable[int]:
+    sampler = RateSampler(
+        n, rates=_ints(23, n) / 10, batch_size=24, rank=0, world_size=1, seed=_SEED, **options
+    )
+    for step, batch in enumerate(
+        itertools.islice(itertools.chain.from_iterable(itertools.repeat(sampler)), 60)
+    ):
+        yield from batch
+        yield from sampler.rates(batch).cpu().numpy().view(np.int32).tolist()
+        sampler.update(batch, _ints(11 + step, 24) / (3 + step))
 
 
 def _spread_weights() -> Array:
@@ -168,6 +181,8 @@ CASES: dict[str, Callable[[], Iterable[int]]] = {
     "grouped": lambda: _batches(
         _blend([Source(_N, labels=_ints(700)), 50], [3, 1], batch_size=Grouped(4, 3))
     ),
+    "rates": lambda: _rated(300, lag=3),
+    "rates_short_laps": lambda: _rated(7, repeats=3, grad_accum_steps=2, lag=1),
 }
 
 

@@ -1,6 +1,7 @@
 // Every kernel, as X(exported name, struct).
 #pragma once
 #include "marks.h"
+#include "rates.h"
 #include "rows.h"
 #include "sorting.h"
 #include "stages.h"
@@ -32,6 +33,11 @@
   X(scale_weights, ScaleWeights) \
   X(find_bounds, FindBounds)     \
   X(draw_weighted, DrawWeighted) \
+  X(record_update, RecordUpdate) \
+  X(apply_update, ApplyUpdate)   \
+  X(move_credits, MoveCredits)   \
+  X(count_stripes, CountStripes) \
+  X(draw_lap, DrawLap)           \
   X(claim_leaves, ClaimLeaves)   \
   X(write_leaves, WriteLeaves)   \
   X(sum_level, SumLevel)         \

@@ -25,6 +25,7 @@ INLINE double double_of(i64 x) { return __longlong_as_double(x); }
 INLINE void prefetch(const void*) {}
 INLINE void increment(i64* counter) { atomicAdd((u64*)counter, 1ull); }
 INLINE void raise_to(u64* slot, u64 value) { atomicMax(slot, value); }
+INLINE void raise_to(u32* slot, u32 value) { atomicMax(slot, value); }
 #else
 #define INLINE inline __attribute__((always_inline))
 // For a loop of 16, which GCC would otherwise unroll fully before it tries to vectorise.
@@ -36,7 +37,7 @@ INLINE double double_of(i64 bits) { double x; __builtin_memcpy(&x, &bits, 8); re
 INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 // Not atomic: on the host, a counter or a slot belongs to one thread.
 INLINE void increment(i64* counter) { ++*counter; }
-INLINE void raise_to(u64* slot, u64 value) { if (*slot < value) *slot = value; }
+template <class T> INLINE void raise_to(T* slot, T value) { if (*slot < value) *slot = value; }
 #endif
 
 template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }

@@ -22,6 +22,8 @@ Bytes = Annotated[Tensor, torch.uint8]
 MaybeBytes = Annotated[Tensor | None, torch.uint8]
 Shorts = Annotated[Tensor, torch.int16]
 MaybeShorts = Annotated[Tensor | None, torch.int16]
+Ints = Annotated[Tensor, torch.int32]
+MaybeInts = Annotated[Tensor | None, torch.int32]
 Doubles = Annotated[Tensor, torch.float64]
 
 MASK = 2**64 - 1
@@ -33,6 +35,7 @@ INFINITE_KEY = 0x7FF << 52
 SHUFFLED, IN_ORDER = range(2)
 IN_USUAL, IN_CARRIED = 2**62, 2**63
 SOURCE_WORDS, PATTERN_WORDS, ENTRY_WORDS = 4, 8, 5
+STRIPE, FAULTS, LARGEST_RATE = 16, 2, 2**20
 
 
 class Divisor(NamedTuple):
@@ -138,6 +141,16 @@ class Tree(NamedTuple):
 class Entries(NamedTuple):
     ids: MaybeLongs
     weights: Values
+
+
+class Accounts(NamedTuple):
+    rates: Ints
+    credits: MaybeInts
+
+
+class Record(NamedTuple):
+    words: Longs
+    size: int
 
 
 class Steps(NamedTuple):
@@ -351,6 +364,45 @@ class DrawWeighted(NamedTuple):
     digits: MaybeShorts = None
 
 
+class RecordUpdate(NamedTuple):
+    record: Record
+    ids: Longs
+    rates: Values
+    n: int
+
+
+class ApplyUpdate(NamedTuple):
+    rates: Ints
+    faults: Longs
+    record: Record
+    clear: int
+
+
+class MoveCredits(NamedTuple):
+    out: Ints
+    accounts: Accounts
+    laps: int
+    seed: int
+    domain: int
+
+
+class CountStripes(NamedTuple):
+    out: Longs
+    accounts: Accounts
+    stripes: int
+    laps: int
+
+
+class DrawLap(NamedTuple):
+    out: Longs
+    rank_slice: RankSlice
+    repeats: Divisor
+    permutation: Permutation
+    accounts: Accounts
+    ends: Longs
+    stripes: int
+
+
 class ClaimLeaves(NamedTuple):
     tree: Tree
     entries: Entries
@@ -407,6 +459,11 @@ Kernel = (
     | ScaleWeights
     | FindBounds
     | DrawWeighted
+    | RecordUpdate
+    | ApplyUpdate
+    | MoveCredits
+    | CountStripes
+    | DrawLap
     | ClaimLeaves
     | WriteLeaves
     | SumLevel

@@ -280,6 +280,45 @@ def tree_chances(t: Trial) -> Results:
     yield t.run(sig.TreeChances(t.zeros(N, torch.float64), t.tree(), t.ints(-99, _LEAVES + 99))).out
 
 
+def _accounts(t: Trial) -> tuple[sig.Accounts, Array]:
+    """Return the rates and credits of N stripes, and the running sums of those stripes' entries."""
+    rates = t.weights(sig.STRIPE * N).clip(max=sig.LARGEST_RATE).astype(np.float32)
+    credits = t.random.integers(0, 2**32, len(rates))
+    counts = (credits + np.ldexp(rates, 32).astype(np.int64)) >> 32
+    accounts = sig.Accounts(t.put(rates.view(np.int32)), t.put(credits.astype(np.int32)))
+    return accounts, counts.cumsum()[sig.STRIPE - 1 :: sig.STRIPE].copy()
+
+
+@_case
+def record_update(t: Trial) -> Results:
+    """Many threads meet on each fault."""
+    rates = sig.Values.of(t.put(np.where(t.random.random(N) < 0.1, np.nan, t.weights() - 0.01)), real=True)
+    record = sig.Record(t.zeros(sig.FAULTS + 2 * N), N)
+    yield t.run(sig.RecordUpdate(record, t.ints(-5, 40), rates, 20)).record.words
+
+
+@_case
+def apply_update(t: Trial) -> Results:
+    """Many threads meet on each sample but the last."""
+    entries = [*t.random.choice([-(2**63), *range(20)], N - 1), 99, *t.random.integers(0, 2**30, N)]
+    for clear, bad_id in [(True, 0), (False, 0), (False, 77)]:
+        record = sig.Record(t.put([bad_id, 0, *entries]), N)
+        kernel = t.run(sig.ApplyUpdate(t.ints(1, 2**29, np.int32), t.zeros(sig.FAULTS), record, clear))
+        yield from (kernel.rates, kernel.faults)
+
+
+@_case
+def move_credits(t: Trial) -> Results:
+    accounts, _ = _accounts(t)
+    for each in (accounts, accounts._replace(credits=None)):
+        yield t.run(sig.MoveCredits(t.zeros(N, torch.int32), each, -1, _SEED, _DOMAIN)).out
+
+
+@_case
+def count_stripes(t: Trial) -> Results:
+    yield t.run(sig.CountStripes(t.zeros(2 * N), _accounts(t)[0], N, 3)).out
+
+
 @_case
 def array_operations(t: Trial) -> Results:
     """These are torch's work rather than a kernel's, but they decide indices too."""
@@ -296,6 +335,16 @@ def permute(t: Trial) -> Results:
     for size, origin in [(4 * N, 0), (10**18, 2**59)]:
         permutation = sig.Permutation(size, _SEED, _DOMAIN)
         yield t.run(sig.Permute(t.zeros(), _SLICE._replace(origin=origin), permutation)).out
+
+
+@_case
+def draw_lap(t: Trial) -> Results:
+    accounts, ends = _accounts(t)
+    places, order = (
+        (_SLICE._replace(origin=9), sig.Divisor.of(2)),
+        sig.Permutation(int(ends[-1]), _SEED, _DOMAIN),
+    )
+    yield t.run(sig.DrawLap(t.zeros(), *places, order, accounts, t.put(ends), N)).out
 
 
 @_case

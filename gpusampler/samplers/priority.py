@@ -6,11 +6,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gpusampler import checks
-from gpusampler.arrays import as_column, as_vector
+from gpusampler.arrays import as_column
 from gpusampler.backends import signatures as sig
 from gpusampler.runtime import state as states
 from gpusampler.runtime.cursor import Place
@@ -18,10 +17,11 @@ from gpusampler.runtime.placement import Device, Placement
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.readahead import Items
 from gpusampler.runtime.stepped import FixedBatchSampler
+from gpusampler.samplers import updates
 from gpusampler.samplers.index import weights_array
 from gpusampler.streams.base import MAX_POSITION
 from gpusampler.streams.columns import Column, summarize
-from gpusampler.streams.sum_tree import PADDING, PriorityOrder, SumTree
+from gpusampler.streams.sum_tree import PriorityOrder, SumTree
 
 
 class PrioritySampler(FixedBatchSampler):
@@ -72,34 +72,13 @@ class PrioritySampler(FixedBatchSampler):
         rank order. An entry that is NaN, infinite, negative or out of range is skipped, and a warning
         says so when something next crosses to the host.
         """
-        self._ranks.confirm()
         tree = self._placement.stream
-        ids, values = self._ids(indices), tree.backend.take(as_vector("weights", weights, allow_empty=True))
-        if ids.numel() != values.numel():
-            raise ValueError(
-                f"weights must have one entry for each of the {len(ids)} indices; found {len(values)}"
-            )
-        if self.world_size > 1:
-            ids, values = self._gather(ids, values)
-        tree.update(ids, values)
+        tree.update(*updates.joined(tree.backend, self._ranks, self.batch_size, indices, "weights", weights))
 
     def probabilities(self, indices: Any) -> Tensor:
         """Return the chance that one draw now gives each index, as float64 on the device."""
-        return self._placement.stream.chances(self._ids(indices))
-
-    def _ids(self, indices: Any) -> Tensor:
-        ids = as_vector("indices", indices, allow_empty=True)
-        if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
-            raise TypeError(f"indices must be ints; found {ids.dtype}")
-        return self._placement.stream.backend.take(ids).long()
-
-    def _gather(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return all ranks' entries in rank order, from one collective."""
-        own = ids.new_full((2, max(len(ids), self.batch_size)), PADDING)
-        own[0, : len(ids)].copy_(ids)
-        own[1, : len(ids)].view(torch.float64).copy_(weights)
-        everyone = self._ranks.gather("update()", own)
-        return everyone[:, 0].contiguous().view(-1), everyone[:, 1].contiguous().view(-1).view(torch.float64)
+        tree = self._placement.stream
+        return tree.chances(updates.as_ids(tree.backend, indices))
 
     def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
         for _ in range(count):

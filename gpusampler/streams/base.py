@@ -34,6 +34,8 @@ class Purpose(IntEnum):
     TURN = 9
     ITEM = 10
     MEMBER = 11
+    CREDIT = 16
+    RATED_LAP = 17
 
     def domain(self, number: int = 0) -> int:
         return self << 56 | number

@@ -17,9 +17,6 @@ from gpusampler.streams.base import Purpose
 from gpusampler.streams.columns import Column, Loading, UserArray
 from gpusampler.streams.order import Order
 
-PADDING = -(2**63)
-"""An id that an update skips without counting it as bad."""
-
 
 class SumTree:
     """All work is on the caller's stream, and no tensor is ever replaced, so a CUDA graph can hold them.

@@ -78,7 +78,7 @@ def test_a_spawned_child(gpu, monkeypatch):
 
 
 def test_a_forked_child_carries_on_on_the_cpu():
-    built = {name: used(name) for name in samplers.NAMES if name != "priority"}
+    built = {name: used(name) for name in samplers.NAMES if name not in ("priority", "rates")}
     built["priority"] = samplers.build("priority")  # never used, so its weights are still the host's
     assert in_child("fork", read_all, built) == expected_on("cpu", built)
     assert read_all(built) == expected_on("cuda", built)

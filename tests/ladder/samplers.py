@@ -72,13 +72,17 @@ _BUILDERS = {
     "taken_over": _taken_over,
     "packed": functools.partial(_blend, batch_size=gs.Packed(1024)),
     "feedback": functools.partial(_curriculum, schedule=feedback),
+    "rates": lambda given, **options: gs.RateSampler(
+        N, rates=given(WEIGHTS / 4), batch_size=32, repeats=2, steps_per_epoch=200, seed=3, **RANK, **options
+    ),
     "priority": lambda given, **options: gs.PrioritySampler(
         given(WEIGHTS), batch_size=32, steps_per_epoch=20, seed=3, **options
     ),
 }
 NAMES = list(_BUILDERS)
-READ_AHEAD = [name for name in NAMES if name not in ("feedback", "priority")]
-NEVER_WAIT = [name for name in NAMES if name not in ("feedback", "packed")]  # packed waits for its sizes
+READ_AHEAD = [name for name in NAMES if name not in ("feedback", "priority", "rates")]
+# Packed waits for its sizes, and rates for those of its laps.
+NEVER_WAIT = [name for name in NAMES if name not in ("feedback", "packed", "rates")]
 
 
 def build(name, given=np.asarray, **options):

@@ -53,3 +53,5 @@ def test_threads_that_share_a_slot_use_atomics(architecture):
     entries = nvrtc.build(architecture).entries()
     for name, operation in [("histogram", "add"), ("claim_leaves", "add"), ("claim_leaves", "max")]:
         assert re.search(rf"\b(atom|red)\.\S*{operation}\.u64", entries[name]), name
+    for name, bits in [("record_update", 64), ("apply_update", 32)]:
+        assert re.search(rf"\b(atom|red)\.\S*max\.u{bits}", entries[name]), name

@@ -17,6 +17,7 @@ inline int __clzll(long long x) { return x ? __builtin_clzll((Word)x) : 64; }
 inline long long __double_as_longlong(double x) { long long y; __builtin_memcpy(&y, &x, 8); return y; }
 inline double __longlong_as_double(long long x) { double y; __builtin_memcpy(&y, &x, 8); return y; }
 inline Word atomicAdd(Word* slot, Word x) { const Word old = *slot; *slot += x; return old; }
+inline unsigned atomicMax(unsigned* slot, unsigned x) { const unsigned old = *slot; if (old < x) *slot = x; return old; }
 inline Word atomicMax(Word* slot, Word x) { const Word old = *slot; if (old < x) *slot = x; return old; }
 
 // Runs thread first, first + step, first + 2 * step, ..., modulo the number of threads.
