@@ -2,13 +2,14 @@
 
 Each process lists, in the process group's store, the seeds that it has given samplers of one configuration,
 and reads the list of the next rank if that is there yet. A program may rightly use several seeds, and some
-on one rank alone, so two ranks differ only if each has a seed that the other lacks.
+on one rank alone, so two ranks differ only if each has drawn with a seed that the other lacks.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import warnings
 
@@ -17,16 +18,16 @@ import torch.distributed as dist
 from gpusampler.runtime.ranks import distributed
 from gpusampler.runtime.sampler import BaseSampler
 
-_listed: dict[str, set[int]] = {}
+_listed: dict[str, dict[int, bool]] = {}  # by key, each seed and whether it has been drawn with
 _inherited = False  # The store's connection is a parent process's.
 
 
-def list_seed(sampler: BaseSampler) -> None:
+def list_seed(sampler: BaseSampler, *, drawn: bool) -> None:
     if key := _key(sampler):
-        seeds = _listed.setdefault(key, set())
-        seeds.add(sampler.seed)
+        seeds = _listed.setdefault(key, {})
+        seeds[sampler.seed] = drawn or seeds.get(sampler.seed, False)
         with contextlib.suppress(RuntimeError):  # The process that kept the store may have finished.
-            _store().set(f"{key}/{dist.get_rank()}", " ".join(map(str, seeds)))
+            _store().set(f"{key}/{dist.get_rank()}", json.dumps(list(seeds.items())))
 
 
 def compare_seeds(sampler: BaseSampler) -> bool:
@@ -36,12 +37,12 @@ def compare_seeds(sampler: BaseSampler) -> bool:
     rank, group = (sampler.rank + 1) % sampler.world_size, sampler._ranks.group
     theirs, seed = f"{key}/{rank if group is None else dist.get_global_rank(group, rank)}", sampler.seed
     try:
-        seeds = set(map(int, _store().get(theirs).split())) if _store().check([theirs]) else set()
+        seeds = dict(json.loads(_store().get(theirs))) if _store().check([theirs]) else {}
     except RuntimeError:
         return True
     if seed in seeds:
         return True
-    if others := seeds - _listed.get(key, set()):
+    if others := [each for each, drawn in seeds.items() if drawn and each not in _listed.get(key, ())]:
         warnings.warn(
             f"the sampler's seed is {seed} on rank {sampler.rank} and {min(others)} on rank {rank}, so the "
             "ranks repeat each other's samples and miss others. Pass the same seed on all ranks: each takes "

@@ -21,15 +21,14 @@ class FirstBatches:
     def __init__(self, sampler: BaseSampler) -> None:
         self.left, self._sampler = _BATCHES, sampler
         self._over_budget = self._seeds_compared = False
-        list_seed(sampler)
+        list_seed(sampler, drawn=False)
 
     def check(self, batch: Any, indices: Any) -> None:
         sampler, first = self._sampler, self.left == _BATCHES
         self.left -= 1
         if first:
-            list_seed(sampler)  # A state may have brought another.
+            list_seed(sampler, drawn=True)
         elif not self._seeds_compared:  # After a backward pass, every rank has had its first batch.
-            self._seeds_compared = True  # also if the warning is raised as an error
             self._seeds_compared = compare_seeds(sampler)
         # A lone sample is padded to no other, and too_long="alone" lets it be over the budget.
         if isinstance(sampler, SteppedSampler) and not self._over_budget and len(indices or ()) > 1:

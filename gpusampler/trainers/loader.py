@@ -149,7 +149,7 @@ def _batch_sampler(sampler: Any, options: dict[str, Any]) -> SteppedSampler | Ba
     if sampler is None and "batch_sampler" in options:
         raise TypeError(
             "a Loader takes its sampler as sampler=, and cannot be rebuilt around a batch_sampler, as "
-            "Lightning's predict does; for prediction and evaluation, use an EvalLoader"
+            "Lightning's predict does; for prediction and evaluation, use a DataLoader or an EvalLoader"
         )
     if isinstance(sampler, _AlreadySharded):
         sampler = sampler._sampler

@@ -1,8 +1,11 @@
 """`Loader` and `prepare_loader` under Accelerate, on two ranks."""
 
 import os
+import types
+import warnings
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
@@ -10,6 +13,7 @@ from torch.utils.data import DataLoader
 from gpusampler import DistributedDeterministicSampler, DistributedRandomSampler, Loader, prepare_loader
 from tests.deepspeed.real import start_deepspeed
 from tests.samplers.support import flat, take
+from tests.trainers.recipes import recipe
 from tests.trainers.runs import (
     ACCUMULATION,
     BATCHES,
@@ -184,6 +188,71 @@ def test_the_samplers_ranks_must_be_the_accelerators_or_a_groups(folder, way):
         WAYS[way](accelerator, DistributedRandomSampler(N, rank=0, world_size=1))
     alone = [dist.new_group([each]) for each in range(2)][rank]
     assert len(lists(WAYS[way](accelerator, DistributedRandomSampler(N, group=alone)))) == N
+
+
+@on_two_ranks(*EACH_WAY)
+def test_tensor_parallel_peers_must_share_a_rank(folder, way):
+    accelerator = new_accelerator()
+    plugin = types.SimpleNamespace(tp_size=2)  # The real one, of Accelerate 1.4 to 1.9, needs GPUs.
+    with mock.patch.object(accelerator.state, "torch_tp_plugin", plugin, create=True):
+        with refused(ValueError, "of 2, but this process is data-parallel rank 0 of 1"):
+            WAYS[way](accelerator, DistributedRandomSampler(N))
+        with refused(ValueError, r"group must be the data-parallel group; found .* \[0, 1\]"):
+            WAYS[way](accelerator, DistributedRandomSampler(N, group=dist.group.WORLD))
+        alone = [dist.new_group([each]) for each in range(2)][dist.get_rank()]
+        assert len(lists(WAYS[way](accelerator, DistributedRandomSampler(N, group=alone)))) == N
+
+
+@on_two_ranks()
+def test_the_guides_schedule_lasts_the_run_and_the_usual_one_warns(folder):
+    def train_step(batch):
+        optimizer.step()
+        scheduler.step()
+        rates.append(scheduler.get_last_lr()[0])
+
+    def make_scheduler(steps):
+        return torch.optim.lr_scheduler.LinearLR(optimizer.optimizer, 1, 0, steps)
+
+    accelerator, rates, model = new_accelerator(ACCUMULATION), [], torch.nn.Linear(1, 1)
+    optimizer = accelerator.prepare(torch.optim.SGD(model.parameters(), lr=1))
+    loader = accelerator.prepare(Loader(range(N), Run("blend").make_sampler()))
+    names = {"accelerator": accelerator, "loader": loader, "make_scheduler": make_scheduler, "epochs": 1}
+    exec(recipe("A learning-rate schedule"), names)
+    scheduler = names["scheduler"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", r"len\(loader\)")
+        for batch in loader:
+            with accelerator.accumulate():
+                train_step(batch)
+        assert rates[1::2] == pytest.approx([2 / 3, 1 / 3, 0])
+        loader = Loader(range(N), Run("blend").make_sampler())
+        accelerator.prepare(loader, make_scheduler(len(loader)))
+        with refused(UserWarning, "ends after 1/2 of the run"):
+            next(iter(loader))
+
+
+@on_two_ranks()
+def test_a_batch_that_fails_on_its_way_does_not_count_or_end_the_pass(folder):
+    class Batch(list):
+        def to(self, *_, **__):
+            if self == truth[1]:
+                raise MemoryError
+            return self
+
+    def collate(batch):
+        return 1 / 0 if batch == truth[3] else Batch(batch)
+
+    accelerator, truth = new_accelerator(), expected("blend", 1)
+    loader = accelerator.prepare(Loader(range(N), Run("blend").make_sampler(), collate_fn=collate))
+    batches = iter(loader)
+    for done, error in ((1, MemoryError), (3, ZeroDivisionError)):
+        assert next(batches) == truth[done - 1]
+        with refused(error, None):
+            next(batches)
+        assert loader.state_dict()["position"] == done
+    ends = [(batch, accelerator.gradient_state.end_of_dataloader) for batch in batches]
+    assert ends == [(truth[4], False), (truth[5], True)]
+    assert not accelerator.gradient_state.in_dataloader
 
 
 @on_two_ranks(*EACH_WAY)

@@ -3,13 +3,22 @@
 import functools
 import importlib
 import logging
+import types
+import warnings
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from gpusampler import DistributedDeterministicSampler, DistributedRandomSampler, Loader, PrioritySampler
+from gpusampler import (
+    DataSampler,
+    DistributedDeterministicSampler,
+    DistributedRandomSampler,
+    Loader,
+    PrioritySampler,
+)
 from tests.samplers.support import flat
 from tests.trainers.recipes import recipe
 from tests.trainers.runs import (
@@ -182,6 +191,104 @@ def test_several_loaders(folder):
     assert len({str(others[:5]), str(others[5:10])}) == 2
 
 
+@on_two_ranks(("max_size",), ("min_size",), ("max_size_cycle",))
+def test_combined_loaders_lose_nothing_and_resume(folder, mode):
+    from lightning.pytorch.utilities import CombinedLoader
+
+    class Combined(model_class()):
+        def training_step(self, batch):
+            self.run.seen.append(list(batch))
+            return self.layer(torch.ones(1)).mean()
+
+    def train(run, checkpoint=None):
+        loaders = [Loader(range(n), DataSampler(n, batch_size=1), collate_fn=list) for n in (6, 4)]
+        changes = {"accumulate_grad_batches": 1, "max_epochs": 4 if mode == "min_size" else 2}
+        fit_loader(
+            Combined(run, on_train_batch_end=save), CombinedLoader(loaders, mode), checkpoint, **changes
+        )
+        return run
+
+    whole = train(Run(None, folder / "whole"))
+    for n, batches in zip((6, 4), zip(*whole.seen, strict=True), strict=True):
+        given = [batch for batch in batches if batch is not None]
+        assert given == bare(DataSampler(n, batch_size=1), 4)[: len(given)]
+    assert len(whole.seen) == 6
+    for done, checkpoint in whole.saved[:-1]:
+        assert train(Run(None, folder), checkpoint).seen == whole.seen[done:], done
+
+
+@on_two_ranks(("max_epochs", 1), ("max_steps", 2))
+def test_a_second_fit_goes_on_unless_it_has_other_data(folder, limit, first):
+    import lightning as L
+
+    from gpusampler.lightning import LoaderCheckpoint
+
+    def fit_again(sampler, until, dataset=range(N)):
+        setattr(trainer.fit_loop if limit == "max_epochs" else trainer.fit_loop.epoch_loop, limit, until)
+        run.seen.clear()
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            trainer.fit(model, Loader(dataset, sampler))
+        return list(run.seen), str([str(each.message) for each in heard])
+
+    run, callback, changes = Run("blend"), LoaderCheckpoint(), {"max_epochs": -1, limit: first}
+    model, trainer = model_class()(run), L.Trainer(callbacks=[callback], **settings(**changes))
+    seen = [batch for n in (1, 2) for batch in fit_again(run.make_sampler(), n * first)[0]]
+    assert seen == expected("blend")[: len(seen)]
+    assert len(seen) == (2 * BATCHES if limit == "max_epochs" else 4 * ACCUMULATION)
+
+    other = functools.partial(DataSampler, 16, batch_size=BATCH, grad_accum_steps=ACCUMULATION)
+    seen, heard = fit_again(other(seed=5), 3 * first, range(16))
+    assert (seen, "use continue_from" in heard) == (list(other(seed=5)), True)
+    assert fit_again(other(seed=6), 4 * first, range(16))[0] == list(other(seed=6))
+    trainer = L.Trainer(callbacks=[callback], **settings(**changes))
+    assert fit_again(other(seed=6), first, range(16))[0] == list(other(seed=6))
+
+
+@on_two_ranks((0,), (2,))
+def test_a_checkpoint_from_within_a_batch_draws_it_again(folder, workers):
+    def train(run, checkpoint=None):
+        sampler = PrioritySampler(torch.ones(N), batch_size=BATCH, grad_accum_steps=ACCUMULATION)
+        model = model_class()(run, on_train_batch_start=save)
+        fit_loader(model, Loader(range(N), sampler, **WORKERS if workers else {}), checkpoint, max_epochs=1)
+        return run
+
+    whole = train(Run(None, folder / "whole"))
+    assert train(Run(None, folder), whole.saved[2][1]).seen == whole.seen[2:]
+
+
+@on_two_ranks()
+def test_deepspeeds_strategy_finds_a_batch_size(folder):
+    from lightning.pytorch.strategies import DeepSpeedStrategy
+
+    for kind, size in (("shuffle", BATCH), ("blend", BATCH), ("packed", 1)):
+        # The strategy itself insists on a GPU.
+        trainer, loader = mock.Mock(), Loader(range(N), Run(kind).make_sampler())
+        trainer.fit_loop._data_source.dataloader.return_value = loader
+        strategy = types.SimpleNamespace(lightning_module=types.SimpleNamespace(trainer=trainer))
+        assert DeepSpeedStrategy._auto_select_batch_size(strategy) == size
+
+
+@on_two_ranks()
+def test_ranks_must_agree_but_may_peek_or_have_groups_of_their_own(folder):
+    rank, sizes = dist.get_rank(), {"batch_size": BATCH, "grad_accum_steps": ACCUMULATION}
+    with refused(ValueError, "seed is 0 on 0 and 1 on 1"):
+        fit_loader(model_class()(Run(None)), Loader(range(N), DataSampler(N, seed=rank, **sizes)))
+    with refused(ValueError, "batch_size is 2 on 0 and 3 on 1"):
+        fit_loader(
+            model_class()(Run(None)), Loader(range(N), DistributedRandomSampler(N), batch_size=2 + rank)
+        )
+    alone = [dist.new_group([each]) for each in range(2)][rank]
+    own = Loader(range(N), DataSampler(N, seed=rank, group=alone, **sizes))
+    peeked = Loader(range(N), Run("feedback").make_sampler())
+    kept = iter(peeked)
+    if rank == 0:
+        next(kept)
+    for loader in (own, peeked):
+        fit_loader(model_class()(run := Run(None)), loader, max_steps=1)
+        assert (len(run.seen), loader.step) == (ACCUMULATION, 1)
+
+
 @on_two_ranks()
 def test_a_checkpoint_keeps_the_latest_priorities(folder):
     def update_and_save(model):
@@ -275,9 +382,13 @@ def test_what_would_go_wrong_is_refused(folder):
         fit(Run("curriculum", folder, **ALONE), None)
     with refused(TypeError, "needs a gpusampler.Loader to train from; found DataLoader"):
         fit_loader(model_class()(run), DataLoader(range(N)))
-    with refused(TypeError, "a Loader is for training"):
+    with refused(TypeError, "a Loader is for training.* EvalLoader"):
         loaders = tuple(Loader(range(N), run.make_sampler()) for _ in range(2))
         fit_loader(Validated(run), loaders, num_sanity_val_steps=2)
+    with warnings.catch_warnings(), refused(UserWarning, "a DataSampler is for training.* EvalLoader"):
+        warnings.filterwarnings("error", "a DataSampler")
+        loaders = loaders[0], DataLoader(range(N), batch_sampler=DataSampler(N, batch_size=2))
+        fit_loader(Validated(run), loaders, num_sanity_val_steps=2, use_distributed_sampler=False)
     with (
         mock.patch("lightning.pytorch.__version__", "2.4.0"),
         refused(ImportError, "lightning must be 2.5 or"),
@@ -337,6 +448,57 @@ def train_in_fabric(run, checkpoint, **names):
 def test_fabric_resumes_from_any_batch(folder, kind, workers):
     options, every = (WORKERS, 6) if workers else ({}, 1)
     check_resumes(functools.partial(train_in_fabric, options=options), kind, folder, every)
+
+
+def sharded_fabric():
+    """Return a Fabric that saves in shards, and a model that it has set up."""
+    import lightning as L
+    from lightning.fabric.strategies import ModelParallelStrategy
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    def parallelize(model, mesh):
+        return parallelize_module(model, mesh["tensor_parallel"], ColwiseParallel())
+
+    strategy = ModelParallelStrategy(parallelize, 2, 1)
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric.launch()
+    return fabric, fabric.setup(torch.nn.Linear(2, 2))
+
+
+@on_two_ranks()
+def test_fabric_resumes_from_a_sharded_checkpoint(folder):
+    fabric, model = sharded_fabric()
+
+    def train(run, checkpoint):
+        run.follow("Fabric", checkpoint, fabric=fabric, model=model)
+        fabric.save = lambda *_: None
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Fabric does not restore")
+        with refused(UserWarning, r"Put loader.state_dict\(\) in the state"):
+            loader = fabric.setup_dataloaders(Loader(range(N), Run("blend").make_sampler()))
+            fabric.save(folder / "unsafe", {"model": model, "loader": loader})
+        check_resumes(train, "blend", folder, every=6)
+
+
+@on_two_ranks()
+def test_tensor_parallel_peers_must_not_share_a_group(folder):
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    class Parallel(model_class()):
+        def configure_model(self):
+            pass
+
+    def train(run, **ranks):
+        loader = Loader(range(N), DistributedRandomSampler(N, **ranks))
+        fit_loader(Parallel(run), loader, strategy=ModelParallelStrategy(1, 2), max_steps=1)
+
+    with refused(ValueError, "group must be the data-parallel group"):
+        train(Run(None), group=dist.group.WORLD)
+    with refused(ValueError, "seed is 0 on 0 and 1 on 1"):
+        train(Run(None), seed=dist.get_rank(), **ALONE)
+    train(run := Run(None), **ALONE)
+    assert flat(run.seen) == list(DistributedRandomSampler(N, **ALONE))[:ACCUMULATION]
 
 
 @on_two_ranks()

@@ -128,7 +128,8 @@ def test_a_peek_whose_iterator_lives_on_ends_with_the_next_pass():
     kept, unused = iter(loader), iter(loader)
     assert next(kept) == TRUTH[0]
     assert list(loader) == TRUTH[:BATCHES]
-    assert list(kept) == []
+    with pytest.warns(UserWarning, match="gave it again"):
+        assert list(kept) == []
     assert list(unused) == TRUTH[BATCHES : 2 * BATCHES]
 
 
@@ -139,6 +140,7 @@ def test_repeated_peeks_warn():
         next(iter(loader))
 
 
+@pytest.mark.filterwarnings("ignore:passes inside this one")
 @pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.parametrize("options", [{}, WORKERS], ids=["none", "persistent"])
 def test_peeks_inside_a_pass_leave_it_whole(options, keep):

@@ -177,6 +177,30 @@ def test_skip_first_batches_on_top_of_a_loaded_state_skips_once(accelerator, kin
             batches(loader)
 
 
+def test_skip_first_batches_keeps_the_epoch_that_an_older_accelerate_forgets(accelerator):
+    sampler, loader = prepared(accelerator, "random")
+    sampler.set_epoch(1)
+    skipping = accelerator.skip_first_batches(loader, 2)
+    skipping.iteration = 0
+    assert batches(skipping) == whole("random")[STEPS + 2 : 2 * STEPS]
+
+
+def test_what_was_fetched_and_not_received_does_not_count(accelerator):
+    def new(collate_fn=list):
+        sampler = PrioritySampler(torch.ones(N), batch_size=12)
+        return prepare_loader(accelerator, DataLoader(DATASET, batch_sampler=sampler, collate_fn=collate_fn))
+
+    truth, resumed = list(new()), new()
+    loader = new(lambda batch: next(iter([] if batch == truth[2] else [batch])))
+    states = []
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        states.extend(loader.state_dict() for _ in loader)
+    assert len(states) == 2
+    for done, state in ((1, states[0]), (2, loader.state_dict())):
+        resumed.load_state_dict(state)
+        assert list(resumed) == truth[done:]
+
+
 @pytest.mark.parametrize("resumed", [False, True])
 def test_the_last_batch_of_an_epoch_ends_an_accumulation(resumed):
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4)
