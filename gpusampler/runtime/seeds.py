@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import warnings
+from typing import Any
 
 import torch.distributed as dist
 
@@ -63,7 +64,7 @@ def _key(sampler: BaseSampler) -> str | None:
     return f"gpusampler/seeds/{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
 
-def _store() -> dist.Store:
+def _store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
