@@ -133,6 +133,22 @@ TARGETS = [
         1,
         upper=True,
     ),
+    Target(
+        "`RateSampler.update`, n = 10^8, batch 1,024",
+        "no sync of the training stream",
+        lambda results: results["test_rate_update"]["extra_info"]["stalls"],
+        " stalls",
+        1,
+        upper=True,
+    ),
+    Target(
+        "A lap of `RateSampler` over 10^9 samples",
+        "planned in under 0.5 s",
+        lambda results: _median(results, "rate_lap"),
+        " s",
+        0.5,
+        upper=True,
+    ),
 ]
 
 

@@ -5,12 +5,14 @@
 
 import collections
 import gc
+import itertools
 import time
 
 import pytest
 import torch
 
 import gpusampler as gs
+from benchmarks.test_rates import next_lap
 from gpusampler import backends
 
 FULL_SIZE = backends.cuda_obstacle() is None
@@ -187,6 +189,43 @@ def test_priority_step(benchmark, device):
             step()
     measure(benchmark, graph.replay if device.type == "cuda" else step, iterations=500 if FULL_SIZE else 2)
     assert sampler.state_dict()["drawn"] >= 3 * BATCH
+
+
+@pytest.mark.benchmark(group="gpu: rate update")
+def test_rate_update(benchmark, device):
+    """The stream is kept busy, and a stall is an update after which it has run dry."""
+    sampler = gs.RateSampler(size(benchmark, 10**8), batch_size=BATCH, device=device)
+    batches, rates, on_gpu = sampler.tensors(), lognormal(BATCH, device), device.type == "cuda"
+
+    def steps():
+        stalls = 0
+        for batch in itertools.islice(batches, 12):
+            if on_gpu:
+                torch.cuda._sleep(10**8)
+                awake = torch.cuda.current_stream().record_event()
+            sampler.update(batch, rates)
+            stalls += on_gpu and awake.query()
+        return stalls
+
+    steps()  # CUDA may wait when it first loads a kernel or allocates
+    benchmark.extra_info["stalls"] = benchmark.pedantic(steps, rounds=1)
+    assert sampler.state_dict()["pending"]
+
+
+@pytest.mark.benchmark(group="gpu: lap of rates", timer=CLOCK)
+def test_rate_lap(benchmark, device):
+    n = size(benchmark, 10**9)
+
+    def build():
+        return (gs.RateSampler(n, rates=0.75, batch_size=BATCH, device=device),), {}
+
+    def plan(sampler):
+        lap = next_lap(sampler)
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # The clock does not see the sampler's own stream.
+        return lap.size
+
+    assert benchmark.pedantic(plan, setup=build, rounds=ROUNDS) == pytest.approx(0.75 * n, rel=0.02)
 
 
 def scored(n, device):

@@ -72,6 +72,7 @@ class PrioritySampler(FixedBatchSampler):
         rank order. An entry that is NaN, infinite, negative or out of range is skipped, and a warning
         says so when something next crosses to the host.
         """
+        self._ranks.confirm()
         tree = self._placement.stream
         tree.update(*updates.joined(tree.backend, self._ranks, self.batch_size, indices, "weights", weights))
 

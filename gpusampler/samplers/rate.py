@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,8 +20,8 @@ from gpusampler.runtime.readahead import EvenDraw, Items, read_ahead
 from gpusampler.runtime.sampler import check_seed
 from gpusampler.runtime.stepped import FixedBatchSampler
 from gpusampler.samplers import rate_state, updates
-from gpusampler.streams.base import RankSlice
 from gpusampler.streams.columns import UserArray
+from gpusampler.streams.drawn_rates import DrawnRates
 from gpusampler.streams.rate_laps import Shape
 from gpusampler.streams.rate_updates import RATE_RULE, raise_fault, record
 from gpusampler.streams.rates import RatedOrder, RateStream
@@ -104,35 +103,18 @@ class RateSampler(FixedBatchSampler):
     def rates(self, indices: Any) -> Tensor:
         """Return the rates with which the current batch's samples were drawn, as float32 on the device.
 
-        It takes any other samples too. If a step has one from two laps, each place in the whole batch gets
-        its own lap's rate, and any other question gets the earlier. On a GPU, an index out of range gets NaN.
+        It takes any other samples too. If a step has a sample from two laps, each place of a whole batch gets
+        its own lap's rate, and other indices get the earlier. On a GPU, an index out of range gets NaN.
         """
         backend, received = self._placement.stream.backend, self._received()
         ids = updates.as_ids(backend, indices)
         if not backend.queues_work and len(outside := ids[(ids < 0) | (ids >= self._n)]):
             raise_fault(self._n, int(outside[0]), 0)
-        slots, repeats = self._shape.slots, self._repeats
-        start = self._last_step(received) * slots
+        step = self._last_step(received)
+        own = self._batch.rank_slice(step * self._batch.size)
         with self._placement.using() as stream:
-            first, last = stream.lap_at(start), stream.lap_at(start + slots - 1)
-            parts = [first.rates]
-            if last.rates is not first.rates:
-                earlier, batch = backend.empty(first.end - start), backend.empty(self.batch_size)
-                own = self._batch.rank_slice(received - self._batch.micro_batch)
-                stream.fill(earlier, 0, 0, RankSlice(start * repeats, 1, repeats))
-                stream.fill(batch, 0, 0, own)
-                parts += [last.rates, backend.sorted_ids(earlier), batch]
-            arrivals = [backend.hand_over(part) for part in parts]
-        rates, *turn = (arrival() for arrival in arrivals)
-        inside = ids.clamp(0, self._n - 1)
-        found = rates.index_select(0, inside)
-        if turn:
-            later_rates, earlier, batch = turn
-            is_later = earlier.index_select(0, backend.search(earlier, ids).sub_(1).clamp_(0)) != ids
-            if len(ids) == len(batch):
-                is_later[max(first.end * repeats - own.origin, 0) :].logical_or_((ids == batch).all())
-            found = torch.where(is_later, later_rates.index_select(0, inside), found)
-        return found.view(torch.float32).masked_fill_(inside != ids, math.nan)
+            drawn_rates = DrawnRates(stream, step, own, (received - step * self._batch.size) // self._stride)
+        return drawn_rates.of(ids)
 
     def stats(self) -> dict[str, float]:
         """Return figures of the current batch's lap for a logger, without any collective.
@@ -146,7 +128,7 @@ class RateSampler(FixedBatchSampler):
 
     def _received(self) -> int:
         """Return the position after the last batch that training received."""
-        return self._drawn - self._cursor.ahead * self._batch.micro_batch
+        return self._drawn - self._cursor.ahead * self._stride
 
     def _last_step(self, position: int) -> int:
         return (position - 1) // self._batch.size
@@ -160,13 +142,12 @@ class RateSampler(FixedBatchSampler):
             )
 
     def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
-        stride = self._batch.micro_batch
         # If a pass was left inside a step, that step begins again, so that steps stay the optimizer's.
         self._move_to(self._drawn - (self._drawn - start.position) % self._batch.size)
         while count:
             reader = self._reader = object()
             for batch in self._within_the_lap(count, on_device):
-                self._drawn, count = self._drawn + stride, count - 1
+                self._drawn, count = self._drawn + self._stride, count - 1
                 yield (batch,)
                 if self._reader is not reader:
                     break
@@ -176,7 +157,7 @@ class RateSampler(FixedBatchSampler):
         self._check_fetch_ahead(self._cursor.ahead)
         with self._placement.using() as stream:
             stream.advance(self._last_step(self._received()))
-            count = min(max((stream.planned - self._drawn) // self._batch.micro_batch, 1), most)
+            count = min(max((stream.planned - self._drawn) // self._stride, 1), most)
         draw = EvenDraw(0, 0, self._batch.rank_slice(self._drawn), count * self.batch_size, self.batch_size)
         for batches in read_ahead(self._placement.using, draw, count, on_device=on_device):
             yield from batches
@@ -185,16 +166,14 @@ class RateSampler(FixedBatchSampler):
         self._drawn, self._reader = position, None
 
     def _take_back(self, batches: int) -> None:
-        self._move_to(self._drawn - batches * self._batch.micro_batch)
+        self._move_to(self._drawn - batches * self._stride)
 
     def _config(self) -> dict[str, Any]:
         return {**super()._config(), "repeats": self._repeats}
 
     def _state_at(self, place: Place, steered: bool) -> dict[str, Any]:
         """The state holds copies of the rates and credits on the CPU, so this waits for the device."""
-        reached = self._cursor.saved()[0]
-        behind = (reached.epoch - place.epoch) * self._epoch_length + reached.position - place.position
-        drawn = self._received() - behind
+        drawn = self._drawn - self._cursor.drawn_beyond(place, self._stride) * self._stride
         with self._placement.using() as stream:
             saved = stream.save(self._last_step(drawn))
         return {**super()._state_at(place, steered), "drawn": drawn, **rate_state.write(saved)}

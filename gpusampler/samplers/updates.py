@@ -29,7 +29,6 @@ def joined(
 
     A rank's entries are padded to `room`. If one has more, all must have equally many.
     """
-    ranks.confirm()
     ids, found = as_ids(backend, indices), backend.take(as_vector(name, values, allow_empty=True))
     if ids.numel() != found.numel():
         raise ValueError(f"{name} must have one entry for each of the {len(ids)} indices; found {len(found)}")

@@ -51,6 +51,8 @@ class _Head(NamedTuple):
 class RatedLaps:
     """Some laps in a row. Only one's credits are kept, since the others' follow from them and the rates."""
 
+    _head: _Head
+
     def __init__(
         self,
         backend: Backend,

@@ -41,19 +41,22 @@ class RateStream:
     """
 
     def __init__(self, backend: Backend, shape: Shape, lag: int) -> None:
-        self.backend, self._shape, self._lag = backend, shape, lag
+        self.backend, self.shape, self._lag = backend, shape, lag
 
     def begin(self, seed: int, rates: Tensor | float) -> None:
-        table = self.backend.zeros(sig.STRIPE * self._shape.stripes, torch.int32)
-        own = table.view(torch.float32)[: self._shape.n]
-        own.copy_(rates) if isinstance(rates, Tensor) else own.fill_(rates)
-        laps = RatedLaps(self.backend, self._shape, seed, table)
+        table = self.backend.zeros(sig.STRIPE * self.shape.stripes, torch.int32)
+        own = table.view(torch.float32)[: self.shape.n]
+        if isinstance(rates, Tensor):
+            own.copy_(rates)
+        else:
+            own.fill_(rates)
+        laps = RatedLaps(self.backend, self.shape, seed, table)
         self._restart(laps, self.backend.copy(table), UpdateLog(self.backend))
 
     def load(self, saved: SavedLap) -> None:
         rates, credits = self._table(saved.rates), self._table(saved.credits)
-        laps = RatedLaps(self.backend, self._shape, saved.seed, rates, credits, saved.number, saved.start)
-        log = UpdateLog.of(self.backend, self._shape.n, saved.pending)
+        laps = RatedLaps(self.backend, self.shape, saved.seed, rates, credits, saved.number, saved.start)
+        log = UpdateLog.of(self.backend, self.shape.n, saved.pending)
         self._restart(laps, self._table(saved.next_rates), log)
 
     def _table(self, array: Array) -> Tensor:
@@ -68,14 +71,14 @@ class RateStream:
 
     def save(self, step: int) -> SavedLap:
         """Return the state of a run whose last batch was of this step. Waits for the device."""
-        lap = self.lap_at(step * self._shape.slots)
-        due = lap.end // self._shape.slots - self._lag
+        lap = self.lap_at(step * self.shape.slots)
+        due = lap.end // self.shape.slots - self._lag
         # The step's own entries stay pending in any case, since a larger rate may yet compete with them.
         return self._saved(lap, min(step, due), self._log.entries(min(step - 1, due), step))
 
     def _saved(self, lap: RatedLap, due: float, pending: Array) -> SavedLap:
         def on_host(table: Tensor, dtype: type = np.float32) -> Array:
-            return table[: self._shape.n].cpu().numpy().view(dtype).copy()
+            return table[: self.shape.n].cpu().numpy().view(dtype).copy()
 
         if lap is self._laps.kept[-1]:
             coming = self.backend.copy(self._coming)
@@ -88,10 +91,10 @@ class RateStream:
     def __getstate__(self) -> tuple[Backend, Shape, int, SavedLap]:
         with self.backend.aside():
             saved = self._saved(self._laps.kept[0], -math.inf, self._log.entries(-math.inf, math.inf))
-        return self.backend, self._shape, self._lag, saved
+        return self.backend, self.shape, self._lag, saved
 
     def __setstate__(self, state: tuple[Backend, Shape, int, SavedLap]) -> None:
-        self.backend, self._shape, self._lag, saved = state
+        self.backend, self.shape, self._lag, saved = state
         with self.backend.aside():
             self.load(saved)
 
@@ -102,7 +105,7 @@ class RateStream:
 
     def advance(self, step: int) -> None:
         """Note that training has reached a step, and let go of what it can no longer return to."""
-        slots, kept = self._shape.slots, self._laps.kept
+        slots, kept = self.shape.slots, self._laps.kept
         self._apply(min(step, kept[-1].end // slots) - self._lag)
         while len(kept) > 1 and kept[0].end <= (step - self._lag) * slots:
             self._laps.forget_first()
@@ -116,11 +119,11 @@ class RateStream:
     @property
     def planned(self) -> int:
         """The first position that no lap has been planned for."""
-        return self._laps.kept[-1].end * self._shape.repeats
+        return self._laps.kept[-1].end * self.shape.repeats
 
     def fill(self, out: Tensor, seed: int, epoch: int, rank_slice: RankSlice) -> None:
         """Write the indices at a rank's positions. Waits for the size of each lap that it has to plan."""
-        for lap in self._laps_until(rank_slice.position(out.numel() - 1) // self._shape.repeats):
+        for lap in self._laps_until(rank_slice.position(out.numel() - 1) // self.shape.repeats):
             self._laps.fill(lap, out, rank_slice)
 
     def lap_at(self, slot: int) -> RatedLap:
@@ -137,16 +140,17 @@ class RateStream:
 
     def _plan_next(self) -> None:
         last = self._laps.kept[-1]
-        self._apply(last.end // self._shape.slots - self._lag)
+        self._apply(last.end // self.shape.slots - self._lag)
         faults = self.backend.send_to_host(self._log.faults)
         lap = self._laps.following(self._coming if self._changed else last.rates)
         if self._changed:
             self._coming = self.backend.copy(self._coming)
         self._laps.kept.append(lap)
         self._changed = False
-        if any(found := faults().tolist()):
+        bad_id, bad_key = faults().tolist()
+        if bad_id or bad_key:
             self._log.faults = self.backend.zeros(sig.FAULTS)
-            raise_fault(self._shape.n, *found, note=" in an earlier update(), which changed nothing")
+            raise_fault(self.shape.n, bad_id, bad_key, " in an earlier update(), which changed nothing")
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def refusal(sampler):
 
 
 def test_a_forked_child_cannot_use_data_that_is_only_on_the_gpu():
-    for sampler in (used("rising", on_gpu), used("priority")):
+    for sampler in (used("rising", on_gpu), used("priority"), used("rates")):
         assert '"spawn"' in in_child("fork", refusal, sampler)
 
 

@@ -2,10 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 
 import pytest
 import torch
 
+from gpusampler import RateSampler
 from tests.ladder import samplers
 
 HALF_A_SECOND = 10**9  # in clock cycles
@@ -70,6 +72,31 @@ def test_a_priority_step_never_waits_even_with_entries_from_the_host():
     assert samplers.lists(found) == samplers.lists(steps(twin))
 
 
+def rated_steps(sampler, batches, count):
+    for batch in itertools.islice(batches, count):
+        rates = sampler.rates(batch)
+        sampler.update(batch, (batch % 7).half() / rates)
+        sampler.update([3, 4], [9.0, 0.5])
+        yield from (batch.clone(), rates)
+
+
+def test_rates_wait_for_the_training_stream_only_as_far_as_lag_steps_ago():
+    """A lap ends in step 12, and is followed by one that is planned from the updates up to step 4."""
+    built = [
+        RateSampler(400, batch_size=32, lag=8, steps_per_epoch=60, device=each) for each in ("cuda", "cpu")
+    ]
+    list(rated_steps(warm := RateSampler(40, batch_size=32, lag=1, steps_per_epoch=9), warm.tensors(), 9))
+    (sampler, batches), twin = ((each, each.tensors()) for each in built)
+    found = list(rated_steps(sampler, batches, 8))
+    torch.cuda.synchronize()
+    with no_waiting():
+        found += rated_steps(sampler, batches, 7)
+        assert sampler.stats()["lap"] == 1
+    found += rated_steps(sampler, batches, 45)
+    assert samplers.lists(found) == samplers.lists(rated_steps(*twin, 60))
+    assert sampler.rates([-1, 0, 400]).isnan().tolist() == [True, False, True]
+
+
 def test_a_graph_replays_priority_steps():
     sampler, twin = samplers.build("priority"), samplers.build("priority", device="cpu")
     assert samplers.lists(training_step(sampler)) == samplers.lists(training_step(twin))
@@ -90,12 +117,15 @@ def test_what_a_graph_could_not_replay_is_refused():
     shuffle, priority = samplers.build("shuffle").sampler, samplers.build("priority")
     shuffle.indices()
     training_step(priority)
+    rated = RateSampler(samplers.N, batch_size=32, device=priority.device)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         batch = priority.sample()
         with pytest.raises(RuntimeError, match="CUDA graph cannot replay this sampler's draws"):
             shuffle.indices()
         with pytest.raises(RuntimeError, match="CUDA graph cannot replay a copy from the host"):
             priority.update(batch, [1.0] * len(batch))
+        with pytest.raises(RuntimeError, match="CUDA graph cannot replay"):
+            rated.update(batch, batch)
 
 
 def test_background_threads():

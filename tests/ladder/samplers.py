@@ -73,7 +73,7 @@ _BUILDERS = {
     "packed": functools.partial(_blend, batch_size=gs.Packed(1024)),
     "feedback": functools.partial(_curriculum, schedule=feedback),
     "rates": lambda given, **options: gs.RateSampler(
-        N, rates=given(WEIGHTS / 4), batch_size=32, repeats=2, steps_per_epoch=200, seed=3, **RANK, **options
+        N, rates=given(WEIGHTS / 4), batch_size=32, repeats=2, steps_per_epoch=200, **{**RANK, **options}
     ),
     "priority": lambda given, **options: gs.PrioritySampler(
         given(WEIGHTS), batch_size=32, steps_per_epoch=20, seed=3, **options

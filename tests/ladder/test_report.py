@@ -70,7 +70,7 @@ def test_a_report_from_the_stand_in(stand_in, monkeypatch, tmp_path):
     report = (tmp_path / "gpu.md").read_text()
     assert "on a stand-in" in report
     assert "| compute-sanitizer | FAILED | `cuda --tool memcheck: 1 error` |" in report
-    assert "| Benchmarks | passed | `13 passed" in report, (tmp_path / "gpu-benchmarks.log").read_text()
+    assert "| Benchmarks | passed | `15 passed" in report, (tmp_path / "gpu-benchmarks.log").read_text()
     assert "| 0 stalls | met |" in report
     assert report.count("| met |") + report.count("| MISSED |") == len(gpu_report.TARGETS)
     times = json.loads((tmp_path / "gpu-benchmarks.json").read_text())["benchmarks"]

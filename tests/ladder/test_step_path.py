@@ -3,6 +3,7 @@
 The streams are moved to `device="meta"`, where tensors have no data at all.
 """
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -134,6 +135,24 @@ def test_sample_update_and_probabilities(on_meta, dtype):
     assert is_indices(batch, 32)
     assert (chances.device, chances.dtype, chances.shape) == (META, torch.float64, (32,))
     assert {signatures.DrawTree, signatures.WriteLeaves, signatures.TreeChances} <= backend.launched
+
+
+def test_a_lap_of_rates_sends_only_its_counts_to_the_host(on_meta, monkeypatch):
+    """Tensors have no data here, so the counts are made up: a size of 100, and no faults."""
+    sent = []
+
+    def send_to_host(backend, tensor):
+        sent.append(len(tensor))
+        return np.array([100, 200] if len(sent) % 2 else [0, 0]).copy
+
+    monkeypatch.setattr(MetaBackend, "send_to_host", send_to_host)
+    sampler, backend = on_meta("rates", rank=0, world_size=1)
+    for batch in sampler.tensors():
+        rates = sampler.rates(batch)
+        sampler.update(batch, rates.bfloat16() / 2)
+    assert (rates.device, rates.dtype, rates.shape) == (META, torch.float32, (32,))
+    assert sent == [2] * (2 * int(sampler.stats()["lap"]) + 1)
+    assert {signatures.ApplyUpdate, signatures.CountStripes, signatures.DrawLap} <= backend.launched
 
 
 def test_an_update_on_several_ranks(on_meta, monkeypatch):

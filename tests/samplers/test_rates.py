@@ -173,6 +173,14 @@ def test_a_sample_that_a_step_has_from_two_laps_has_the_earlier_rate_out_of_its_
     assert (sampler.rates([last, last]).tolist(), sampler.rates([last]).tolist()) == ([1, 4], [1])
 
 
+def test_each_batch_of_a_step_that_was_taken_at_once_gets_its_own_rates(backend):
+    sampler, seen = build(batch_size=4, grad_accum_steps=3), []
+    batches = endless(sampler)
+    for step in range(40):
+        seen += train(sampler, take(batches, 3), 3, 3 * step)
+    assert seen == pairs(modelled(40)[1])
+
+
 @pytest.mark.parametrize(
     "dtype",
     [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool],
