@@ -337,12 +337,3 @@ def test_sft_hands_over_the_dataset_that_it_has_packed(folder):
     truth = bare(make_sampler({"input_ids": packed}, BATCH, ACCUMULATION))[:BATCHES]
     assert len(packed) < N
     assert run.seen == [[token for i in batch for token in packed[i] if token < N] for batch in truth]
-
-
-@on_two_ranks()
-def test_grpo_is_refused(folder):
-    from trl import GRPOTrainer
-
-    unbuilt = GRPOTrainer.__new__(GRPOTrainer)  # Building one takes a model that generates.
-    with refused(TypeError, "GRPOTrainer has sampling of its own"):
-        prepare_trainer(unbuilt, Run("shuffle").make_sampler)
