@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,6 +69,7 @@ class RateSampler(FixedBatchSampler):
         device: Device = None,
     ) -> None:
         n = checks.integer("data", length_of("data", data) if is_sized(data) else data, 1, _MAX_SAMPLES)
+        _warn_of_rates_as(data)
         self._dataset_lengths = DatasetLengths([(data, n)] if is_sized(data) else [])
         self._repeats, self._lag = checks.integer("repeats", repeats, 1), checks.integer("lag", lag, 1)
         first, ranks = _first_rates(rates, n), Ranks.find(rank, world_size, group)
@@ -191,6 +194,16 @@ class RateSampler(FixedBatchSampler):
         state = self._state_at(*self._cursor.saved())
         own = {"lag": self._lag, "drawn": state["drawn"], "rates": rate_state.digest(state)}
         return {**super()._agreement(), **own}
+
+
+def _warn_of_rates_as(data: Any) -> None:
+    first = data[0] if isinstance(data, list | tuple | np.ndarray | Tensor) and is_sized(data) else None
+    if isinstance(first.item() if getattr(first, "ndim", None) == 0 else first, float):
+        warnings.warn(
+            "data holds floats, but only its length is used; if they are the rates, pass them as "
+            "RateSampler(len(rates), rates=rates)",
+            stacklevel=3,
+        )
 
 
 def _first_rates(rates: Any, n: int) -> UserArray | float:

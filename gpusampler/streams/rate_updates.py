@@ -86,7 +86,11 @@ class UpdateLog:
         return found[largest]
 
     def _between(self, after: float, until: float) -> list[int]:
-        return [step for step in self._steps if after < step <= until]
+        """Return the steps that have updates. An update must not cost a look at all of a long `lag`."""
+        if until <= after:
+            return []
+        steps = self._steps if until - after > len(self._steps) else range(int(after) + 1, int(until) + 1)
+        return [step for step in steps if after < step <= until and step in self._steps]
 
 
 def _as_record(words: Tensor) -> sig.Record:

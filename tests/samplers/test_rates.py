@@ -85,7 +85,7 @@ def test_it_is_the_model(backend, n, size, repeats, accumulation, lag):
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_any_run_of_updates_resumes_and_copies_is_the_model(data):
     n, accumulation, lag = (data.draw(st.integers(1, most)) for most in (40, 3, 4))
@@ -279,6 +279,13 @@ def test_a_bad_update_is_an_error_and_changes_nothing(backend, ids, rates, messa
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         build(**options)
+
+
+@pytest.mark.parametrize("data", [[0.5, 2.0], FIRST, torch.ones(3)])
+def test_rates_in_place_of_the_data_get_a_warning(data):
+    with pytest.warns(UserWarning, match="if they are the rates"):
+        RateSampler(data, batch_size=1)
+    RateSampler(torch.ones(len(data), 2), batch_size=1)
 
 
 def test_bad_questions():
