@@ -19,7 +19,7 @@ from gpusampler import (
 from gpusampler.backends import signatures as sig
 from gpusampler.runtime.snapshot import HostSnapshot
 from gpusampler.streams.columns import Column, UserArray
-from gpusampler.streams.criteria import places_of
+from gpusampler.streams.criteria import ByPlace
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def launches(scaled):
         DistributedRandomSampler(n, weights=lognormal(n), device="cpu").indices()
         DistributedRandomSampler(n, weights=lognormal(n), replacement=False, device="cpu").indices()
         list(curriculum(n, device="cpu").tensors())
-        places_of(backend, Column.load(backend, UserArray("ids", torch.from_numpy(np.argsort(lognormal(n))))))
+        ByPlace(backend, Column.load(backend, UserArray("ids", torch.from_numpy(np.argsort(lognormal(n))))))
         lengths = np.minimum(1 + (250 * lognormal(n)).astype(np.int64), 4096)
         old = DataSampler(n, batch_size=n // 2, device="cpu")
         old.seek(1)

@@ -18,7 +18,7 @@
   X(unlock, Unlock)              \
   X(count_stages, CountStages)   \
   X(place_ids, PlaceIds)         \
-  X(invert_ids, InvertIds)       \
+  X(mark_ids, MarkIds)           \
   X(digits, Digits)              \
   X(waiting_times, WaitingTimes) \
   X(flag_repeats, FlagRepeats)   \
@@ -32,6 +32,7 @@
   X(draw_windows, DrawWindows)   \
   X(scale_weights, ScaleWeights) \
   X(find_bounds, FindBounds)     \
+  X(fill_buckets, FillBuckets)   \
   X(draw_weighted, DrawWeighted) \
   X(record_update, RecordUpdate) \
   X(apply_update, ApplyUpdate)   \

@@ -26,6 +26,12 @@ INLINE void prefetch(const void*) {}
 INLINE void increment(i64* counter) { atomicAdd((u64*)counter, 1ull); }
 INLINE void raise_to(u64* slot, u64 value) { atomicMax(slot, value); }
 INLINE void raise_to(u32* slot, u32 value) { atomicMax(slot, value); }
+INLINE bool is_last_of(u32 expected, u32* arrived) {
+  __threadfence();
+  const bool last = atomicInc(arrived, expected - 1) == expected - 1;
+  __threadfence();
+  return last;
+}
 #else
 #define INLINE inline __attribute__((always_inline))
 // For a loop of 16, which GCC would otherwise unroll fully before it tries to vectorise.
@@ -38,10 +44,27 @@ INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 // Not atomic: on the host, a counter or a slot belongs to one thread.
 INLINE void increment(i64* counter) { ++*counter; }
 template <class T> INLINE void raise_to(T* slot, T value) { if (*slot < value) *slot = value; }
+// Counts an arrival. The last one clears the count, and sees all that the others wrote before theirs.
+INLINE bool is_last_of(u32 expected, u32* arrived) {
+  if (__atomic_add_fetch(arrived, 1, __ATOMIC_ACQ_REL) < expected) return false;
+  *arrived = 0;
+  return true;
+}
 #endif
 
 template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T larger(T a, T b) { return a < b ? b : a; }
+
+// Calls use(lane, table[slot[lane]]) for each lane. A CPU asks for each entry some lanes before its use,
+// since it would drop most of a whole tile's requests.
+template <class T, int L, class Use> INLINE void visit(T* table, const u64 (&slot)[L], int lanes, const Use& use) {
+  constexpr int AHEAD = L == 1 ? 0 : 32;
+  for (int lane = 0; lane < smaller(AHEAD, lanes); ++lane) prefetch(table + slot[lane]);
+  EACH_LANE {
+    if (L > 1 && lane + AHEAD < lanes) prefetch(table + slot[lane + AHEAD]);
+    use(lane, table[slot[lane]]);
+  }
+}
 
 // Division by multiplication, since a GPU has no 64-bit divide. Exact for x < 2^63.
 struct Divisor {
@@ -65,11 +88,9 @@ struct Ids {
 
   template <int L> INLINE void look_up(u64 (&slot)[L], int lanes) const {
     if (!data) return;
-    if (wide) {
-      EACH_LANE slot[lane] = ((const u64*)data)[slot[lane]];
-    } else {
-      EACH_LANE slot[lane] = ((const u32*)data)[slot[lane]];
-    }
+    const auto take = [&](int lane, u64 id) { slot[lane] = id; };
+    if (wide) visit((const u64*)data, slot, lanes, take);
+    else visit((const u32*)data, slot, lanes, take);
   }
 
   INLINE u64 at(u64 slot) const { return !data ? slot : wide ? ((const u64*)data)[slot] : ((const u32*)data)[slot]; }

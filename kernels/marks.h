@@ -12,10 +12,9 @@ struct SetFlags {
   u64 only_raise;
 
   template <int L> INLINE void run(u64 first, int lanes) const {
-    EACH_LANE {
-      u16& flag = flags[ids.at(start + first + lane) - base];
-      flag = only_raise ? larger(flag, (u16)value) : (u16)value;
-    }
+    u64 id[L];
+    EACH_LANE id[lane] = ids.at(start + first + lane) - base;
+    visit(flags, id, lanes, [&](int, u16& flag) { flag = only_raise ? larger(flag, (u16)value) : (u16)value; });
   }
 };
 

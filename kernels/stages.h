@@ -145,22 +145,17 @@ struct PlaceIds {
   }
 };
 
-// The inverse of a list of n ids: places[id] = where the id stands, counted from 1. Ids outside
-// 0 .. n - 1 are skipped. Given `marks`, it only sets marks[id] = 1, which touches far less memory.
-struct InvertIds {
-  Ids places;
+// Sets marks[id] = 1 for each id of a list, and marks[n] = 1 for one outside 0 .. n - 1.
+struct MarkIds {
   u8* marks;
   Values ids;
   u64 n;
 
   template <int L> INLINE void run(u64 first, int lanes) const {
     i64 key[L];
+    u64 id[L];
     ids.load(first, lanes, key);
-    EACH_LANE {
-      const u64 id = (u64)key[lane] ^ ids.bias();
-      if (id >= n) continue;
-      if (marks) marks[id] = 1;
-      else places.store(id, first + lane + 1);
-    }
+    EACH_LANE id[lane] = smaller((u64)key[lane] ^ ids.bias(), n);
+    visit(marks, id, lanes, [](int, u8& mark) { mark = 1; });
   }
 };

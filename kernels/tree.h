@@ -111,11 +111,28 @@ struct WriteLeaves {
 
 // Recomputes the nodes of one level that are above the given samples, or with no ids node i.
 // Threads that share a node write the same bits.
+//
+// Given `arrived`, a zero for each node above, a launch over a whole level does all levels above it too.
+// Whoever finishes the last child of a node goes on to that node, so no thread waits for another.
 struct SumLevel {
   Tree tree;
   const i64* ids;
   u64 level;
   u64 level_from;  // where the level begins
+  u32* arrived;
+
+  INLINE void climb(u64 node) const {
+    u64 from = level_from;
+    for (u64 own = level; own < tree.height; ++own) {
+      const u64 eldest = node & ~(u64)(FAN - 1), nodes = ((tree.n - 1) >> (FAN_BITS * own)) + 1;
+      const u64* children = tree.nodes + from + eldest;
+      from -= tree.padded_size(own + 1), node /= FAN;
+      if (!is_last_of((u32)smaller<u64>(nodes - eldest, FAN), arrived + from + node)) return;
+      Children below;
+      below.read(children);
+      tree.nodes[from + node] = below.sum();
+    }
+  }
 
   template <int L> INLINE void run(u64 first, int lanes) const {
     u64* parents = tree.nodes + level_from;
@@ -130,6 +147,7 @@ struct SumLevel {
       below.read(children + FAN * node[lane]);
       parents[node[lane]] = below.sum();
     }
+    if (arrived) EACH_LANE climb(node[lane]);
   }
 };
 

@@ -57,7 +57,7 @@ struct Values {
     u64 id[L];
     EACH_LANE id[lane] = first + lane;
     ids.look_up(id, lanes);
-    EACH_LANE raw[lane] = (i64)source[id[lane]];
+    visit(source, id, lanes, [&](int lane, T value) { raw[lane] = (i64)value; });
   }
 
   // The bits of the double that equals a narrower float.

@@ -40,6 +40,10 @@ class Backend(ABC):
     device: torch.device
     largest_block: int
     """How many indices to read ahead at most."""
+    items_at_once = 1 << 8
+    """A launch of up to this many items costs about as much as a launch of one."""
+    largest_sort = 0
+    """Up to this many keys, torch's sort is faster than our counting sort."""
     queues_work = False
     """Whether a launch returns before its work is done, so that it pays to launch early."""
 

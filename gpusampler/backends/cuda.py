@@ -43,6 +43,8 @@ class CudaBackend(Backend):
 
     name = "cuda"
     largest_block = 1 << 19
+    items_at_once = SMALL_LAUNCH
+    largest_sort = MAX_PIECE
     queues_work = True
 
     def __init__(self, device: torch.device) -> None:

@@ -27,14 +27,16 @@ class NativeBackend(HostBackend):
         library.gpusampler_source_hash.restype = ctypes.c_uint64
         if library.gpusampler_source_hash() != sources.host_source_hash():
             raise OSError(f"{path} was compiled from other kernel sources; reinstall gpusampler")
-        prototype = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_uint64, ctypes.c_uint64)
+        self.vectors: int = library.gpusampler_vectors()
+        """The widest instructions to use: 0 for the baseline, 1 for AVX2 and 2 for AVX-512."""
+        prototype = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint64)
         self._functions = {
             kernel: prototype((f"gpusampler_{name}", library)) for kernel, name in signatures.NAMES.items()
         }
 
     def launch(self, kernel: signatures.Kernel, count: int, *, work: int | None = None) -> None:
         threads = self.workers(count if work is None else work)
-        self._functions[type(kernel)](signatures.pack(kernel, self.device), count, threads)
+        self._functions[type(kernel)](signatures.pack(kernel, self.device), count, threads, self.vectors)
 
     def workers(self, n: int) -> int:
         return 1 if n < 2 * _WORK_PER_THREAD else min(torch.get_num_threads(), n // _WORK_PER_THREAD)

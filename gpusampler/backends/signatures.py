@@ -19,9 +19,7 @@ from torch import Tensor
 Longs = Annotated[Tensor, torch.int64]
 MaybeLongs = Annotated[Tensor | None, torch.int64]
 Bytes = Annotated[Tensor, torch.uint8]
-MaybeBytes = Annotated[Tensor | None, torch.uint8]
 Shorts = Annotated[Tensor, torch.int16]
-MaybeShorts = Annotated[Tensor | None, torch.int16]
 Ints = Annotated[Tensor, torch.int32]
 MaybeInts = Annotated[Tensor | None, torch.int32]
 Doubles = Annotated[Tensor, torch.float64]
@@ -31,6 +29,7 @@ UNSIGNED, SIGNED, FLOAT, BFLOAT = range(4)
 POSITION, SEED, BAD_ENTRIES, UNIFORM_DRAWS = range(4)
 FAN_BITS = 4
 FAN = 1 << FAN_BITS
+BUCKET_WORDS, BUCKET_DIGITS = 4, 26
 INFINITE_KEY = 0x7FF << 52
 SHUFFLED, IN_ORDER = range(2)
 IN_USUAL, IN_CARRIED = 2**62, 2**63
@@ -133,6 +132,9 @@ class Tree(NamedTuple):
     n: int
     height: int
     leaves_from: int
+
+    def size(self, level: int) -> int:
+        return ((self.n - 1) >> (FAN_BITS * level)) + 1
 
     def padded_size(self, level: int) -> int:
         return ((self.n - 1) >> (FAN_BITS * level) | (FAN - 1)) + 1
@@ -242,9 +244,8 @@ class PlaceIds(NamedTuple):
     ids: Ids = Ids()
 
 
-class InvertIds(NamedTuple):
-    places: Ids
-    marks: MaybeBytes
+class MarkIds(NamedTuple):
+    marks: Bytes
     ids: Values
     n: int
 
@@ -353,6 +354,18 @@ class FindBounds(NamedTuple):
     shift: int
 
 
+class Buckets(NamedTuple):
+    table: MaybeLongs = None
+    factor: int = 0
+    shift: int = 0
+
+
+class FillBuckets(NamedTuple):
+    buckets: Buckets
+    sums: Longs
+    n: int
+
+
 class DrawWeighted(NamedTuple):
     out: Longs
     rank_slice: RankSlice
@@ -361,7 +374,7 @@ class DrawWeighted(NamedTuple):
     sums: Guide
     total: int
     order: Ids
-    digits: MaybeShorts = None
+    buckets: Buckets = Buckets()
 
 
 class RecordUpdate(NamedTuple):
@@ -419,6 +432,7 @@ class SumLevel(NamedTuple):
     ids: MaybeLongs
     level: int
     level_from: int
+    arrived: MaybeInts = None
 
 
 class DrawTree(NamedTuple):
@@ -444,7 +458,7 @@ Kernel = (
     | Unlock
     | CountStages
     | PlaceIds
-    | InvertIds
+    | MarkIds
     | Digits
     | WaitingTimes
     | FlagRepeats
@@ -458,6 +472,7 @@ Kernel = (
     | DrawWindows
     | ScaleWeights
     | FindBounds
+    | FillBuckets
     | DrawWeighted
     | RecordUpdate
     | ApplyUpdate

@@ -156,12 +156,9 @@ def place_ids(t: Trial) -> Results:
 
 
 @_case
-def invert_ids(t: Trial) -> Results:
+def mark_ids(t: Trial) -> Results:
     ids = sig.Values.of(t.put(t.random.permutation(N) - 9))
-    places, marks = t.zeros(N, torch.int32), t.zeros(N, torch.uint8)
-    t.run(sig.InvertIds(sig.Ids.of(places), None, ids, N))
-    t.run(sig.InvertIds(sig.Ids(), marks, ids, N))
-    yield from (places, marks)
+    yield t.run(sig.MarkIds(t.zeros(N + 8, torch.uint8), ids, N)).marks
 
 
 @_case
@@ -235,14 +232,31 @@ def find_bounds(t: Trial) -> Results:
     yield t.run(sig.FindBounds(t.zeros(), t.put(sums), N, int(sums[-1]), 48)).out
 
 
+def _buckets(t: Trial) -> tuple[Array, sig.Buckets]:
+    """Return running sums, and room for `N` buckets of them, of which some will be too full."""
+    sums = t.random.integers(0, 2**48, 22 * N).cumsum()
+    factor = (256 * (N - 2) << 45) // (int(sums[-1]) >> 10)
+    return sums, sig.Buckets(t.zeros(N * sig.BUCKET_WORDS), factor, 45)
+
+
+@_case
+def fill_buckets(t: Trial) -> Results:
+    sums, buckets = _buckets(t)
+    t.run(sig.FillBuckets(buckets, t.put(sums), len(sums)))
+    assert buckets.table is not None
+    yield buckets.table
+
+
 @_case
 def draw_weighted(t: Trial) -> Results:
-    """With so coarse a guide, some draws have the digit of a sum."""
-    sums = t.random.integers(0, 2**50, 8 * N).cumsum()
-    total, order = int(sums[-1]), sig.Ids.of(t.put(t.random.integers(0, 2**60, 8 * N)))
+    host = Trial(NumpyBackend())
+    sums, filled = _buckets(host)
+    host.run(sig.FillBuckets(filled, host.put(sums), len(sums)))
+    total, order = int(sums[-1]), sig.Ids.of(t.put(t.random.integers(0, 2**60, len(sums))))
     guide = t.guide(total - 1, sums - 1)._replace(entries=t.put(sums), low=1, high=total)
-    for short in (None, t.put(np.pad((sums - 1 >> guide.shift - 16).astype(np.int16), (0, 32)))):
-        yield t.run(sig.DrawWeighted(t.zeros(), _SLICE, _SEED, _DOMAIN, guide, total, order, short)).out
+    assert filled.table is not None
+    for buckets in (sig.Buckets(), filled._replace(table=t.backend.copy(filled.table))):
+        yield t.run(sig.DrawWeighted(t.zeros(), _SLICE, _SEED, _DOMAIN, guide, total, order, buckets)).out
 
 
 @_case
@@ -265,7 +279,11 @@ def write_leaves(t: Trial) -> Results:
 @_case
 def sum_level(t: Trial) -> Results:
     for ids, count in [(None, sig.FAN**2), (t.ints(0, _LEAVES // 2), N)]:
-        yield t.run(sig.SumLevel(t.tree(), ids, 1, 2 * sig.FAN), count).tree.nodes
+        arrived = t.zeros(2 * sig.FAN, torch.int32)
+        yield t.run(
+            sig.SumLevel(t.tree(), ids, 1, 2 * sig.FAN, arrived if ids is None else None), count
+        ).tree.nodes
+        yield arrived
 
 
 @_case
@@ -326,6 +344,7 @@ def array_operations(t: Trial) -> Results:
     for each in (sums, table):
         t.backend.accumulate(each)
         yield each
+    yield from t.ints(-9, 9, np.int16).sort(stable=True)
     yield t.backend.search(sums, t.ints(0, 2**59))
     yield t.backend.sorted_ids(t.ints(-(2**31), 2**31, np.int32))
 

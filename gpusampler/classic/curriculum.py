@@ -121,7 +121,7 @@ class WeightedCurriculumStream(CurriculumStream):
             stage, power, total = self.stages[index], self._powers[index], self._scales[index][1]
             scaled = self.backend.empty(stage.size)
             weighted.scale_weights(self.backend, self._values(stage), stage.size, power, scaled)
-            table = WeightTable.build(self.backend, scaled, total, spacing=256)
+            table = WeightTable.guided(self.backend, scaled, total)
             self._built = built = index, table
         return built[1]
 

@@ -91,12 +91,10 @@ def count_classes(labels: Tensor) -> tuple[list[Number], list[int]]:
     """Return the distinct labels, ascending, and how many samples have each. Waits for the device."""
     sizes: dict[Number, int] = {}
     for chunk in labels.split(_CHUNK):
-        if chunk.device.type == "cpu":
-            found = np.unique(
-                (chunk.float() if chunk.dtype == torch.bfloat16 else chunk).numpy(), return_counts=True
-            )
-        else:
-            found = chunk.unique(return_counts=True)
+        wide = chunk.float() if chunk.dtype == torch.bfloat16 else chunk  # for NumPy, and CUDA in torch 2.5
+        found = (
+            np.unique(wide.numpy(), return_counts=True) if wide.is_cpu else wide.unique(return_counts=True)
+        )
         for label, count in zip(found[0].tolist(), found[1].tolist(), strict=True):
             if label != label:
                 raise ValueError("labels must not hold NaN")

@@ -17,13 +17,12 @@ import torch
 from torch import Tensor
 
 from gpusampler.backends import Backend
-from gpusampler.backends import signatures as sig
 from gpusampler.checks import Number
 from gpusampler.classic.stages import Partition, Stage
 from gpusampler.schedules import Change
 from gpusampler.streams.base import id_dtype
 from gpusampler.streams.criteria import MAX_STAGES, Criterion, Levels, stages_of
-from gpusampler.streams.sorting import count_keys
+from gpusampler.streams.sorting import Counted, count_keys, place_sorted
 
 
 class EmptyPool(ValueError):
@@ -62,7 +61,7 @@ class Pools:
         self.stages: list[Stage] = []
         self._latest: Levels | None = None
         self._nested: NestedPools | None = None
-        self._surveyed: tuple[list[Levels], sig.Chunks] | None = None
+        self._surveyed: tuple[list[Levels], Counted] | None = None
         self._placed: tuple[NestedPools, int, Tensor] | None = None
 
     def extend(self, changes: Sequence[Change], *, limit: int | None = None) -> None:
@@ -131,10 +130,10 @@ class Pools:
         """Return the size of the pool at each level of a rise."""
         if all(each in self._known_sizes for each in levels):
             return [self._known_sizes[each] for each in levels]
-        return self._survey(levels).counters[-1, :-1].cumsum(0).tolist()
+        return self._survey(levels).sizes[:-1].cumsum(0).tolist()
 
-    def _survey(self, levels: list[Levels]) -> sig.Chunks:
-        """Find each sample's stage in a rise, and count them in each worker's chunk and those before."""
+    def _survey(self, levels: list[Levels]) -> Counted:
+        """Find each sample's stage in a rise, and count them."""
         if self._surveyed and self._surveyed[0] == levels:
             return self._surveyed[1]
         self._surveyed = None
@@ -142,9 +141,8 @@ class Pools:
         stage = backend.zeros(n, torch.int16)
         for criterion, own in zip(self.criteria, zip(*levels, strict=True), strict=True):
             criterion.unlock(backend, stage, own)
-        chunks = count_keys(backend, stage, columns)
-        self._surveyed = levels, chunks
-        return chunks
+        self._surveyed = levels, count_keys(backend, stage, columns)
+        return self._surveyed[1]
 
     def ids(self, nested: Partition) -> Tensor | None:
         """Return a partition's ids, cluster by cluster; None stands for 0 .. n - 1. Never waits."""
@@ -158,14 +156,12 @@ class Pools:
         if done == len(nested.levels):
             return order
         for rise in _rises(nested.levels, done):
-            levels, starts = nested.levels[rise], [0, *nested.ends][rise]
+            levels, start = nested.levels[rise], 0
             if rise.start:
-                levels, starts = _after(nested.levels[rise.start - 1], levels), [-1, *starts]
-            chunks = self._survey(levels)
-            self._surveyed = None  # placing uses up the counters
-            table = self.backend.upload(np.array([*starts, -1], np.int64))
-            kernel = sig.PlaceIds(chunks, table, sig.Ids.of(order), order.numel())
-            self.backend.launch(kernel, len(chunks.counters) - 1, work=self.n)
+                levels, start = _after(nested.levels[rise.start - 1], levels), nested.ends[rise.start - 1]
+            counted = self._survey(levels)
+            self._surveyed = None  # placing uses up the counts
+            place_sorted(self.backend, counted, order[: nested.ends[rise.stop - 1]], start=start)
         self._placed = nested, len(nested.levels), order
         return order
 

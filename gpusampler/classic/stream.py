@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpusampler.backends import Backend
 from gpusampler.classic.stages import Partition, Stage, stage_index
-from gpusampler.classic.windows import StepLayout, WindowWalk
+from gpusampler.classic.windows import StepLayout, WindowWalk, uploaded
 from gpusampler.schedules import Change
 from gpusampler.streams.base import RankSlice
 
@@ -62,7 +62,7 @@ class StagedStream(ABC):
 
     def fill(self, out: Tensor, seed: int, epoch: int, rank_slice: RankSlice) -> None:
         first, last = rank_slice.position(0), rank_slice.position(out.numel() - 1)
-        for window in self.windows.cover(seed, first, last + 1):
+        for window in uploaded(self.backend, self.windows.cover(seed, first, last + 1)):
             part, own = rank_slice.split(out, window.start, window.stop)
             if part.numel():
                 window.fill(self.backend, part, seed, own, self.ids(window.stage.partition))

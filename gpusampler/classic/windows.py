@@ -22,10 +22,12 @@ from gpusampler.classic.quotas import quota_ends
 from gpusampler.classic.seeking import draws_by_quota
 from gpusampler.classic.stages import Stage, stage_index
 from gpusampler.streams.base import Purpose, RankSlice, random_bits
-from gpusampler.streams.guides import upload_guided
+from gpusampler.streams.guides import GuidedTable, upload_guided
 
 _FEW_STAGES = 16  # to pass fewer than this one by one is quicker
 _STAGES_AT_ONCE = 4096
+_WORDS_AT_ONCE = 1 << 17
+_NO_CLUSTERS = sig.Clusters()
 
 
 class StepLayout(NamedTuple):
@@ -49,7 +51,7 @@ class Window:
     stop: int
     ends: Array | None = None
     drawn: Array | None = None
-    _clusters: sig.Clusters | None = None
+    clusters: sig.Clusters = _NO_CLUSTERS
     _parts: QuotaParts | None = None
 
     def part_at(self, position: int, seed: int, step_size: int) -> Window:
@@ -69,25 +71,47 @@ class Window:
     def fill(
         self, backend: Backend, out: Tensor, seed: int, rank_slice: RankSlice, order: Tensor | None
     ) -> None:
-        if self._clusters is None:
-            self._clusters = self._upload(backend)
+        """Draw from a window that has passed through `uploaded`."""
         length = sig.Divisor.of(self.stage.size if self.ends is None else self.stop - self.start)
         positions, domain = rank_slice.for_kernel(self.start), Purpose.WINDOW.domain()
         kernel = sig.DrawWindows(
-            out, positions, seed, domain, self.start, length, self._clusters, sig.Ids.of(order)
+            out, positions, seed, domain, self.start, length, self.clusters, sig.Ids.of(order)
         )
         backend.launch(kernel, out.numel(), work=(2 if self.ends is None else 16) * out.numel())
 
-    def _upload(self, backend: Backend) -> sig.Clusters:
-        if self.ends is None or self.drawn is None:
-            return sig.Clusters()
+    def table(self) -> GuidedTable | None:
+        """Return the table that the kernel reads, unless it needs none or has it already."""
+        if self.ends is None or self.drawn is None or self.clusters.number:
+            return None
         bounds = self.stage.bounds
         sizes = np.maximum(bounds[1:] - bounds[:-1], 1)
         inverses = (np.uint64(sig.MASK) // sizes.view(np.uint64)).view(np.int64)
         shifts = self.drawn - (self.ends - _steps(self.ends))
         rows, length = [self.ends - 1, shifts, bounds[:-1], sizes, inverses], self.stop - self.start
-        guide = upload_guided(backend, rows, 0, length - 1, min(8 * len(sizes), length // 16))
-        return sig.Clusters(guide, len(sizes), Purpose.LAP.domain(self.stage.partition.first_stage))
+        return GuidedTable.of(rows, 0, length - 1, min(8 * len(sizes), length // 16))
+
+
+def uploaded(backend: Backend, windows: Iterator[Window]) -> Iterator[Window]:
+    """Yield windows with their tables on the device. Many small tables share one copy."""
+    some: list[tuple[Window, GuidedTable | None]] = []
+    words = 0
+    for window in windows:
+        some.append((window, table := window.table()))
+        words += len(table.words) if table else 1
+        if words >= _WORDS_AT_ONCE:
+            yield from _upload(backend, some)
+            some, words = [], 0
+    yield from _upload(backend, some)
+
+
+def _upload(backend: Backend, some: list[tuple[Window, GuidedTable | None]]) -> Iterator[Window]:
+    tables = [table for _, table in some if table]
+    guides = iter(upload_guided(backend, tables) if tables else ())
+    for window, table in some:
+        if table:
+            domain = Purpose.LAP.domain(window.stage.partition.first_stage)
+            window.clusters = sig.Clusters(next(guides), window.stage.clusters, domain)
+        yield window
 
 
 class _Tally(NamedTuple):

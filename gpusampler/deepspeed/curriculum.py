@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpusampler.backends import signatures as sig
 from gpusampler.checks import Number
 from gpusampler.classic.curriculum import CurriculumOrder, CurriculumStream
 from gpusampler.classic.pools import EmptyPool, Pools, PrefixPools
@@ -28,9 +27,9 @@ from gpusampler.runtime.shutdown import guarded
 from gpusampler.runtime.timeline import Reading, Timeline
 from gpusampler.samplers.metrics import difficulty_row
 from gpusampler.schedules import Schedule, abridged
-from gpusampler.streams.base import MAX_POSITION, RankSlice, id_dtype
-from gpusampler.streams.columns import Column, Loading
-from gpusampler.streams.criteria import MAX_STAGES, ByValue, check_permutation, places_of
+from gpusampler.streams.base import MAX_POSITION, RankSlice
+from gpusampler.streams.columns import Loading
+from gpusampler.streams.criteria import MAX_STAGES, ByPlace
 
 _KIND = "deepspeed"
 
@@ -46,17 +45,12 @@ class _IndexFileOrder(CurriculumOrder):
         return 7 + 4 * len(self.metrics)
 
     def pools(self, loading: Loading) -> Pools:
-        backend, n, lists = loading.backend, self.n, loading.columns(self.metrics)
-        if len(lists) > 1:
-            return Pools(backend, n, [ByValue(places_of(backend, ids)) for ids in lists])
-        if not lists:
-            return PrefixPools(backend, n, [], None)
-        check_permutation(backend, lists[0])
-        given, dtype = lists[0].values.data, id_dtype(n)
-        ids = backend.copy(given).view(dtype) if given.element_size() == dtype.itemsize else given.to(dtype)
-        # Prefixes need no places, only their range.
-        places = Column(lists[0].name, sig.Values.of(ids), least=1, most=n, digest=0)
-        return PrefixPools(backend, n, [ByValue(places)], ids)
+        backend = loading.backend
+        criteria = [ByPlace(backend, ids) for ids in loading.columns(self.metrics)]
+        if len(criteria) > 1:
+            return Pools(backend, self.n, criteria)
+        order = backend.copy(criteria[0].column.values.data) if criteria else None
+        return PrefixPools(backend, self.n, criteria, order)
 
 
 class ConfiguredCurriculum(ScheduledStream[CurriculumStream]):

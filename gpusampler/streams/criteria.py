@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -129,28 +130,31 @@ def stages_of(
     return keys, moved
 
 
-def places_of(backend: Backend, ids: Column) -> Column:
-    """Return where each id stands in a list of them, counted from 1. Waits for the device.
+class ByPlace(Criterion):
+    """For a metric that arrives as a list of all ids, easiest first: level k admits the first k of them."""
 
-    This makes a metric that arrives sorted an ordinary one: difficulty k admits the first k ids.
-    """
-    places = backend.zeros(ids.n, id_dtype(ids.n))
-    backend.launch(sig.InvertIds(sig.Ids.of(places), None, ids.values, ids.n), ids.n)
-    _refuse_gaps(backend, ids, places)
-    return Column(ids.name, sig.Values.unsigned(places), least=1, most=ids.n, digest=0)
+    def __init__(self, backend: Backend, ids: Column) -> None:
+        """Refuse a list that is no permutation. Waits for the device."""
+        n, given = ids.n, ids.values.data
+        marks = backend.zeros(n + 1, torch.uint8)
+        backend.launch(sig.MarkIds(marks, ids.values, n), n)
+        if backend.has_zero(marks[:n]):
+            missing = int(np.argmin(raw_array(marks.cpu())))
+            raise ValueError(f"{ids.name} must list each id from 0 to {n - 1} once; {missing} is missing")
+        listed = (
+            given.view(id_dtype(n)) if given.element_size() == id_dtype(n).itemsize else given.to(id_dtype(n))
+        )
+        super().__init__(Column(ids.name, sig.Values.of(listed), least=1, most=n, digest=0))
+        self.bottom, self.top = 1, n
 
+    def _level(self, difficulty: Number) -> int:
+        return int(difficulty)
 
-def check_permutation(backend: Backend, ids: Column) -> None:
-    """Raise what `places_of` would, faster. Waits for the device."""
-    marks = backend.zeros(ids.n, torch.uint8)
-    backend.launch(sig.InvertIds(sig.Ids(), marks, ids.values, ids.n), ids.n)
-    _refuse_gaps(backend, ids, marks)
-
-
-def _refuse_gaps(backend: Backend, ids: Column, by_id: Tensor) -> None:
-    if backend.has_zero(by_id):
-        missing = int(np.argmin(raw_array(by_id.cpu())))
-        raise ValueError(f"{ids.name} must list each id from 0 to {ids.n - 1} once; {missing} is missing")
+    def unlock(self, backend: Backend, stage: Tensor, levels: Sequence[int]) -> None:
+        ids = sig.Ids.of(self.column.values.data)
+        for number, (start, stop) in enumerate(itertools.pairwise([*levels, self.top]), 1):
+            if start < stop:
+                backend.launch(sig.SetFlags(stage, ids, start, value=number, only_raise=True), stop - start)
 
 
 def _rounded(value: Number, dtype: torch.dtype) -> float:

@@ -12,7 +12,7 @@ from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
 from gpusampler.streams.base import Purpose, random_bits
 from gpusampler.streams.columns import Column
-from gpusampler.streams.guides import upload_guided
+from gpusampler.streams.guides import GuidedTable, upload_guided
 
 _MAX_KEY = 2**63 - 1
 _GUIDE_SIZE = 1 << 16
@@ -42,7 +42,8 @@ def upload_cutoffs(backend: Backend, cutoffs: Sequence[Cutoff], n: int, *, ties:
     keys, last_ties = np.array([*cutoffs, Cutoff(_MAX_KEY, n - 1)], np.int64).T
     higher = np.minimum(np.searchsorted(keys, keys, side="right"), len(cutoffs))
     size = min(_GUIDE_SIZE, n // 16)
-    guide = upload_guided(backend, [keys, last_ties, higher], cutoffs[0].key, cutoffs[-1].key, size)
+    table = GuidedTable.of([keys, last_ties, higher], cutoffs[0].key, cutoffs[-1].key, size)
+    (guide,) = upload_guided(backend, [table])
     return sig.Cutoffs(guide, len(cutoffs), ties, sig.Permutation(n, *_TIE_KEY))
 
 

@@ -17,6 +17,8 @@ from gpusampler.streams.base import Purpose
 from gpusampler.streams.columns import Column, Loading, UserArray
 from gpusampler.streams.order import Order
 
+_MOST_ABOVE = 1 << 12  # nodes above a level that any backend takes at once
+
 
 class SumTree:
     """All work is on the caller's stream, and no tensor is ever replaced, so a CUDA graph can hold them.
@@ -34,6 +36,7 @@ class SumTree:
         self._tree = shape._replace(nodes=backend.zeros(starts[-1]), leaves_from=starts[-2])
         self._level_from = starts[-2::-1]
         self.counters = backend.zeros(4)
+        self._arrived = backend.zeros(min(starts[-2], _MOST_ABOVE), torch.int32)
         self._unfinished: Callable[[], None] | None = None
         self.lock = forks.Lock()
         self.reset(weights.values, seed, 0)
@@ -91,12 +94,17 @@ class SumTree:
             self.counters[sig.POSITION].add_(positions)
 
     def _sum_levels(self, ids: Tensor | None) -> None:
-        for level in range(1, self._tree.height + 1):
-            nodes, level_from = ((self._tree.n - 1) >> (sig.FAN_BITS * level)) + 1, self._level_from[level]
+        """Recompute the nodes above some samples, or all. One launch does all the small levels."""
+        tree, few = self._tree, self.backend.items_at_once
+        for level in range(1, tree.height + 1):
+            nodes, kernel = tree.size(level), sig.SumLevel(tree, None, level, self._level_from[level])
+            if nodes <= few:
+                self.backend.launch(kernel._replace(arrived=self._arrived), nodes)
+                return
             if ids is None or nodes <= ids.numel():
-                self.backend.launch(sig.SumLevel(self._tree, None, level, level_from), nodes)
+                self.backend.launch(kernel, nodes)
             else:
-                self.backend.launch(sig.SumLevel(self._tree, ids, level, level_from), ids.numel(), work=0)
+                self.backend.launch(kernel._replace(ids=ids), ids.numel(), work=0)
 
     def chances(self, ids: Tensor) -> Tensor:
         out = self.backend.empty(ids.numel(), torch.float64)

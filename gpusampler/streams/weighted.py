@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from gpusampler.backends import Backend
@@ -16,7 +15,8 @@ from gpusampler.streams.columns import Column, Loading, UserArray
 from gpusampler.streams.order import IndexStream, Order
 
 _SUM_BITS = 62
-_SPARE_DIGITS = 32
+_SUMS_A_BUCKET = 16
+_SUMS_A_STEP = 256  # of a guide
 
 
 def scale_weights(backend: Backend, weights: sig.Values, n: int, power: int, out: Tensor | None) -> Tensor:
@@ -45,29 +45,35 @@ def choose_scale(
 
 
 class WeightTable(NamedTuple):
-    """Running sums of scaled weights, and a guide into them. It serves any prefix of them too."""
+    """Running sums of scaled weights, and a guide or buckets into them. It serves any prefix of them too."""
 
     sums: sig.Guide
-    digits: Tensor | None = None
+    buckets: sig.Buckets = sig.Buckets()
 
     @classmethod
-    def build(cls, backend: Backend, sums: Tensor, total: int, *, spacing: int) -> WeightTable:
-        """Turn scaled weights into their sums, in place. `spacing` is the fewest for each guide entry."""
+    def guided(cls, backend: Backend, sums: Tensor, total: int) -> WeightTable:
+        """Turn scaled weights into their sums, in place, and add a guide that takes almost no memory."""
         backend.accumulate(sums)
-        shift = (total // max(1, len(sums) // spacing)).bit_length()
+        shift = (total // max(1, len(sums) // _SUMS_A_STEP)).bit_length()
         bounds = backend.empty(((total - 1) >> shift) + 2)
         backend.launch(sig.FindBounds(bounds, sums, len(sums), total, shift), len(bounds), work=len(sums))
         return cls(sig.Guide(sums, bounds, 1, total, shift))
 
-    def with_digits(self, backend: Backend) -> WeightTable:
-        """Return a table that takes 2 more bytes a weight, and whose draws touch less memory."""
-        sums = self.sums.entries
-        assert sums is not None
-        digits = backend.zeros(len(sums) + _SPARE_DIGITS, torch.int16)
-        backend.launch(
-            sig.Digits(digits, sig.Values.of(sums), 1, sig.MASK, self.sums.shift - 16, 16), len(sums)
-        )
-        return self._replace(digits=digits)
+    @classmethod
+    def bucketed(cls, backend: Backend, sums: Tensor, total: int) -> WeightTable:
+        """The same with buckets, which take 2 bytes a weight and are faster. `total` must have 62 bits."""
+        backend.accumulate(sums)
+        wanted = -(-len(sums) // _SUMS_A_BUCKET)
+        shift = 63 - (wanted << 8).bit_length()
+        factor = (wanted << 8 << shift) // (total >> 10)
+        count, size = ((total >> 10) * factor >> shift >> 8) + 2, sig.BUCKET_WORDS
+        room = backend.empty((count + 1) * size)
+        table = room[-room.data_ptr() // 8 % size :][
+            : count * size
+        ]  # so that no bucket spans two cache lines
+        buckets = sig.Buckets(table, factor, shift)
+        backend.launch(sig.FillBuckets(buckets, sums, len(sums)), count, work=len(sums))
+        return cls(sig.Guide(sums), buckets)
 
     def fill(
         self,
@@ -82,7 +88,7 @@ class WeightTable(NamedTuple):
         """Draw from the prefix whose scaled weights add up to `total`."""
         domain = Purpose.WEIGHTED.domain(epoch)
         kernel = sig.DrawWeighted(
-            out, rank_slice.for_kernel(), seed, domain, self.sums, total, sig.Ids.of(order), self.digits
+            out, rank_slice.for_kernel(), seed, domain, self.sums, total, sig.Ids.of(order), self.buckets
         )
         backend.launch(kernel, out.numel(), work=4 * out.numel())
 
@@ -99,7 +105,7 @@ class WeightedOrder(Order[IndexStream]):
 
     @property
     def bytes_a_sample(self) -> int:
-        return 11
+        return 10
 
     def bind(self, loading: Loading) -> IndexStream:
         return _WeightedStream(loading.backend, loading.column(self.weights))
@@ -110,8 +116,7 @@ class _WeightedStream:
         self.backend = backend
         scaled = backend.empty(weights.n)
         _, self._total = choose_scale(backend, weights.values, weights.n, weights.most, scaled)
-        spacing = 8 if weights.n < 1 << 25 else 16  # so that the guide to 10^8 weights fits a GPU's cache
-        self._table = WeightTable.build(backend, scaled, self._total, spacing=spacing).with_digits(backend)
+        self._table = WeightTable.bucketed(backend, scaled, self._total)
 
     def fill(self, out: Tensor, seed: int, epoch: int, rank_slice: RankSlice) -> None:
         self._table.fill(self.backend, out, seed, epoch, rank_slice, self._total, None)

@@ -11,7 +11,7 @@ from gpusampler.backends.base import raw_array
 from gpusampler.backends.native import NativeBackend
 from gpusampler.runtime.snapshot import HostSnapshot
 from gpusampler.streams.columns import Column, UserArray
-from gpusampler.streams.criteria import check_permutation, places_of
+from gpusampler.streams.criteria import ByPlace
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +28,16 @@ def launches():
         patch.setattr(NativeBackend, "launch", record)
         assert selfcheck.failures() == []
         native.launch(sig.Philox(native.zeros(2 * 257), 1, 2, 2**32 - 9), 257)
-        for invert in (places_of, check_permutation):
-            invert(native, Column.load(native, UserArray("ids", torch.arange(257) * 5 % 257)))
+        ByPlace(native, Column.load(native, UserArray("ids", torch.arange(257) * 5 % 257)))
     return recorded
+
+
+def with_each_kind_of_vectors():
+    """Yield the native backend with the baseline's instructions, and with AVX2 and AVX-512 if it has them."""
+    native = NativeBackend()
+    for vectors in range(native.vectors + 1):
+        native.vectors = vectors
+        yield native
 
 
 def contents(fields):
@@ -46,8 +53,8 @@ def test_equals_its_reference(launches, kernel):
     assert launches[kernel], "no known answer launches it"
     for arguments, count in launches[kernel][:: 1 + len(launches[kernel]) // 30]:
         results = []
-        for backend in (NativeBackend(), backends.NumpyBackend()):
+        for backend in (backends.NumpyBackend(), *with_each_kind_of_vectors()):
             own = HostSnapshot(arguments).restore(backend)
             backend.launch(own, count)
             results.append(list(contents(own)))
-        assert results[0] == results[1]
+        assert results[1:] == results[:-1]

@@ -10,7 +10,7 @@ from gpusampler import backends
 from gpusampler.backends import signatures as sig
 from gpusampler.streams import percentiles, weighted
 from gpusampler.streams.columns import Column, UserArray
-from gpusampler.streams.criteria import check_permutation, places_of
+from gpusampler.streams.criteria import ByPlace
 from tests import model
 
 INTS = [
@@ -92,17 +92,21 @@ def test_histogram_and_unlock_find_exact_counts(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", INTS)
-def test_invert_ids(backend, dtype):
-    ids = np.random.default_rng(0).permutation(100)
-    places = places_of(backend, Column.load(backend, UserArray("ids", torch.from_numpy(ids).to(dtype))))
-    assert places.values.data.tolist() == (np.argsort(ids) + 1).tolist()
+def test_a_list_of_ids_unlocks_them_in_its_order(backend, dtype):
+    ids, levels = np.random.default_rng(0).permutation(100), [3, 3, 40, 99]
+    criterion = ByPlace(backend, Column.load(backend, UserArray("ids", torch.from_numpy(ids).to(dtype))))
+    stage = backend.copy(torch.arange(100, dtype=torch.int16) % 4)
+    criterion.unlock(backend, stage, levels)
+    assert (
+        stage.tolist()
+        == np.maximum(np.searchsorted(levels, np.argsort(ids) + 1), np.arange(100) % 4).tolist()
+    )
 
 
 @pytest.mark.parametrize("ids", [[0, 1, 1], [0, 1, 3], [0, 1, -1], [0, 1, 2**40]])
-@pytest.mark.parametrize("check", [places_of, check_permutation])
-def test_invert_ids_refuses_what_is_no_permutation(backend, ids, check):
+def test_such_a_list_must_be_a_permutation(backend, ids):
     with pytest.raises(ValueError, match="each id from 0 to 2 once; 2 is missing"):
-        check(backend, Column.load(backend, UserArray("ids", torch.tensor(ids))))
+        ByPlace(backend, Column.load(backend, UserArray("ids", torch.tensor(ids))))
 
 
 @pytest.mark.parametrize("bad", [torch.zeros(4, dtype=torch.int32), torch.zeros(8, dtype=torch.int64)[::2]])

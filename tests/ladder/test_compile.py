@@ -55,3 +55,6 @@ def test_threads_that_share_a_slot_use_atomics(architecture):
         assert re.search(rf"\b(atom|red)\.\S*{operation}\.u64", entries[name]), name
     for name, bits in [("record_update", 64), ("apply_update", 32)]:
         assert re.search(rf"\b(atom|red)\.\S*max\.u{bits}", entries[name]), name
+    assert re.search(
+        r"(membar|fence)\..*atom\.\S*inc\.u32.*(membar|fence)\.", entries["sum_level"], re.DOTALL
+    )

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import gpusampler as gs
 from gpusampler.backends import cuda, signatures
 from gpusampler.runtime.snapshot import HostSnapshot
 from tests.ladder import samplers
@@ -74,15 +75,18 @@ def is_indices(tensor, count):
     return (tensor.device, tensor.dtype, tensor.shape) == (META, torch.int64, (count,))
 
 
+@pytest.mark.parametrize("largest_sort", [0, cuda.MAX_PIECE])
 @pytest.mark.parametrize("name", samplers.NEVER_WAIT)
-def test_tensors(on_meta, name):
+def test_tensors(on_meta, name, largest_sort):
     sizes = list(map(len, samplers.expected(name)))
     sampler, backend = on_meta(name)
+    backend.largest_sort = largest_sort
     for epoch in (0, 1, 0):  # the return to epoch 0 rebuilds pools that a falling schedule has left
         sampler.set_epoch(epoch)
         assert all(is_indices(*each) for each in zip(sampler.tensors(), sizes, strict=True))
     assert backend.launched
-    assert (signatures.PlaceIds in backend.launched) == name.startswith(("falling", "weighted_shuffle"))
+    counts = name.startswith(("falling", "weighted_shuffle")) and not largest_sort
+    assert (signatures.PlaceIds in backend.launched) == counts
 
 
 @pytest.mark.parametrize("name", [name for name in samplers.READ_AHEAD if name in samplers.NEVER_WAIT])
@@ -166,3 +170,33 @@ def test_an_update_on_several_ranks(on_meta, monkeypatch):
     sampler.update(sampler.sample()[:20], torch.empty(20, dtype=torch.float16, device=META))
     assert {tensor.device for tensor in gathered} == {META}
     assert signatures.WriteLeaves in backend.launched
+
+
+def calls_of(monkeypatch, name):
+    """Return a list that gets the first argument of each call of one of the CUDA backend's methods."""
+    calls, method = [], getattr(cuda.CudaBackend, name)
+
+    def record(self, first, *rest, **options):
+        calls.append(first)
+        return method(self, first, *rest, **options)
+
+    monkeypatch.setattr(cuda.CudaBackend, name, record)
+    return calls
+
+
+def test_the_stages_of_a_block_share_an_upload(stand_in, monkeypatch):
+    stand_in()
+    metric = gs.Metric(torch.arange(5000), gs.Linear(999, 4999, 100, increment=40))
+    on_gpu, on_cpu = (gs.CurriculumSampler(metric, batch_size=32, device=each) for each in ("cuda:0", "cpu"))
+    uploads, launches = calls_of(monkeypatch, "upload"), calls_of(monkeypatch, "launch")
+    assert list(on_gpu) == list(on_cpu)
+    assert len(uploads) <= 3 < 100 < len(launches)
+
+
+def test_the_small_levels_of_a_tree_share_a_launch(stand_in, monkeypatch):
+    stand_in()
+    sampler = gs.PrioritySampler(torch.ones(2**19 + 1), batch_size=8, device="cuda:0")
+    launches = calls_of(monkeypatch, "launch")
+    sampler.update([5], [2.0])
+    assert [each.level for each in launches if isinstance(each, signatures.SumLevel)] == [1, 2]
+    assert sampler.probabilities([5]).item() == pytest.approx(2 / (2**19 + 2), rel=1e-12)

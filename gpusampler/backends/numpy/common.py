@@ -61,8 +61,12 @@ def find(guide: sig.Guide, x: Array) -> Array:
     assert guide.bounds is not None
     entries, bounds = guide.entries.numpy(), guide.bounds.numpy()
     step = ((x.clip(guide.low, guide.high) - guide.low).view(u64) >> u64(guide.shift)).view(np.int64)
-    slot: Array = bounds[step]
-    left = bounds[step + 1] - slot
+    return bisect(entries, x, bounds[step], bounds[step + 1])
+
+
+def bisect(entries: Array, x: Array, slot: Array, last: Array) -> Array:
+    """Move each slot on, at most to `last`, to the first entry that is at least its x."""
+    left = last - slot
     for _ in range(int(left.max()).bit_length()):
         half = left >> 1
         slot += (left - half) * (entries[slot + half] < x)

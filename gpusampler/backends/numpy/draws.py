@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+
 import numpy as np
 
 from gpusampler.backends import signatures as sig
-from gpusampler.backends.base import raw_array
+from gpusampler.backends.base import Array, raw_array
 from gpusampler.backends.numpy import common
 from gpusampler.backends.numpy.common import u64
 
@@ -57,11 +59,46 @@ def find_bounds(k: sig.FindBounds, items: slice) -> None:
     k.out.numpy()[items] = np.searchsorted(k.entries.numpy(), marks.view(np.int64))
 
 
+def _place(buckets: sig.Buckets, x: Array) -> Array:
+    place: Array = ((x.view(u64) >> u64(10)) * u64(buckets.factor) >> u64(buckets.shift)).view(np.int64)
+    return place
+
+
+def fill_buckets(k: sig.FillBuckets, items: slice) -> None:
+    assert k.buckets.table is not None
+    sums, low = k.sums.numpy(), common.numbers(items).view(np.int64) << 8
+    start, stop = (
+        bisect.bisect_left(sums, end << 8, hi=k.n - 1, key=lambda x: _place(k.buckets, np.array([x]))[0])
+        for end in (items.start, items.stop)
+    )
+    places = _place(k.buckets, sums[start : stop + sig.BUCKET_DIGITS])
+    first = np.minimum(np.searchsorted(places, low), stop - start)
+    ahead = np.lib.stride_tricks.sliding_window_view(
+        np.pad(places, (0, sig.BUCKET_DIGITS), "edge"), sig.BUCKET_DIGITS
+    )
+    rows = k.buckets.table.numpy().reshape(-1, sig.BUCKET_WORDS).view(np.uint8)[items]
+    rows[:, : sig.BUCKET_DIGITS] = np.minimum((ahead[first] - low[:, None]).view(u64), 255)
+    rows[:, sig.BUCKET_DIGITS] = 255
+    rows[:, -5], rows.view(np.uint32)[:, -1] = (first + start) >> 32, first + start
+
+
+def _find_in_buckets(buckets: sig.Buckets, sums: Array, x: Array) -> Array:
+    """The digits only save time, so this goes by the sums, from one bucket's first to the next one's."""
+    assert buckets.table is not None
+    rows, number = buckets.table.numpy().reshape(-1, sig.BUCKET_WORDS).view(np.uint8), _place(buckets, x) >> 8
+    high, low = rows[:, -5], rows.view(np.uint32)[:, -1]
+    first, last = (high[each].astype(np.int64) << 32 | low[each] for each in (number, number + 1))
+    return common.bisect(sums, x, first, last)
+
+
 def draw_weighted(k: sig.DrawWeighted, items: slice) -> None:
-    """The digits only save time, so this goes by the sums."""
+    assert k.sums.entries is not None
     bits, _ = common.random_bits(k.seed, k.domain, common.locate(k.rank_slice, items))
     x = common.multiply_high(bits, u64(k.total)).view(np.int64)
-    slot = common.find(k.sums, x + 1)
+    if k.buckets.table is None:
+        slot = common.find(k.sums, x + 1)
+    else:
+        slot = _find_in_buckets(k.buckets, k.sums.entries.numpy(), x + 1)
     raw_array(k.out)[items] = common.look_up(k.order, slot)
 
 

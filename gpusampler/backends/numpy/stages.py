@@ -77,13 +77,9 @@ def place_ids(k: sig.PlaceIds, _worker: slice) -> None:
         placed += counts * (starts >= 0)
 
 
-def invert_ids(k: sig.InvertIds, items: slice) -> None:
+def mark_ids(k: sig.MarkIds, items: slice) -> None:
     ids = common.load_keys(k.ids, items).view(u64) ^ u64(k.ids.bias)
-    inside = ids < u64(k.n)
-    if k.marks is not None:
-        k.marks.numpy()[ids[inside].view(np.int64)] = 1
-    elif k.places.data is not None:
-        raw_array(k.places.data)[ids[inside].view(np.int64)] = common.numbers(items)[inside] + u64(1)
+    k.marks.numpy()[np.minimum(ids, u64(k.n)).view(np.int64)] = 1
 
 
 def digits(k: sig.Digits, items: slice) -> None:

@@ -53,6 +53,9 @@ def sum_level(k: sig.SumLevel, items: slice) -> None:
     carry = np.maximum(0, common.bit_length(total) - 53 - _GUARD_BITS).astype(np.int64)
     sums = ((exponent - 1 + carry).view(u64) << u64(52)) + (total >> (_GUARD_BITS + carry).view(u64))
     parents[node.view(np.int64)] = sums
+    if k.arrived is not None and k.level < k.tree.height and items.stop == k.tree.size(k.level):
+        above = k._replace(level=k.level + 1, level_from=k.level_from - k.tree.padded_size(k.level + 1))
+        sum_level(above, slice(0, k.tree.size(above.level)))
 
 
 def draw_tree(k: sig.DrawTree, items: slice) -> None:

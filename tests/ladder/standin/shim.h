@@ -19,6 +19,8 @@ inline double __longlong_as_double(long long x) { double y; __builtin_memcpy(&y,
 inline Word atomicAdd(Word* slot, Word x) { const Word old = *slot; *slot += x; return old; }
 inline unsigned atomicMax(unsigned* slot, unsigned x) { const unsigned old = *slot; if (old < x) *slot = x; return old; }
 inline Word atomicMax(Word* slot, Word x) { const Word old = *slot; if (old < x) *slot = x; return old; }
+inline unsigned atomicInc(unsigned* slot, unsigned most) { const unsigned old = *slot; *slot = old >= most ? 0 : old + 1; return old; }
+inline void __threadfence() {}
 
 // Runs thread first, first + step, first + 2 * step, ..., modulo the number of threads.
 template <class Arguments>
