@@ -66,8 +66,12 @@ class Deliveries:
             self.broken |= not isinstance(error, Exception)
             self._note_failure(loaded)
             raise
-        self._loaded += 1
-        self.count(held)
+        if self._loaded or held:
+            self._loaded += 1
+            self.count(held)
+        else:  # the same, without a call for every batch
+            self.previous = self.position
+            self.position, self.indices = self._fetched.popleft()
         return batch
 
     def count(self, held: int) -> None:

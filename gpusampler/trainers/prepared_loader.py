@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -182,7 +183,8 @@ class _Prepared(_Shard):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         self._indices.set_epoch(epoch)
-        super().set_epoch(epoch)
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         indices = self._indices
@@ -197,11 +199,12 @@ class _Prepared(_Shard):  # type: ignore[misc]
                 "it has got; resume through skip_first_batches again"
             )
         deliveries = indices.begin(*indices.control.next_start()[1:])
+        batches = super().__iter__()
         # Before 1.9, Accelerate yields a None for a pass that fetched nothing.
-        loaded = itertools.takewhile(lambda _: deliveries.ahead, super().__iter__())
+        loaded = itertools.takewhile(lambda _: deliveries.ahead, batches)
         exiting = sys.is_finalizing  # A pass that is alive at exit is closed after the modules are gone.
         try:
-            while True:
+            while indices.deliveries is deliveries:
                 batch = deliveries.receive(loaded)
                 if self._first_batches.left:
                     with deliveries.undone_on_error():
@@ -209,6 +212,12 @@ class _Prepared(_Shard):  # type: ignore[misc]
                 if self.end_of_dataloader and not deliveries.ahead:
                     indices.finish()
                 yield batch
+            warnings.warn(
+                "another pass or a load has overtaken this iterator, so the state no longer follows it and "
+                "batches may come twice; leave the loop and iterate again, or use a Loader",
+                stacklevel=2,
+            )
+            yield from batches
         except StopIteration:
             if not self.end_of_dataloader:  # The pass was empty.
                 indices.finish()

@@ -185,6 +185,15 @@ def test_skip_first_batches_keeps_the_epoch_that_an_older_accelerate_forgets(acc
     assert batches(skipping) == whole("random")[STEPS + 2 : 2 * STEPS]
 
 
+def test_a_pass_that_another_has_overtaken_warns_and_stays_whole(accelerator):
+    _, loader = prepared(accelerator, "random")
+    first = next(outer := iter(loader)).tolist()
+    next(iter(loader))
+    with pytest.warns(UserWarning, match=r"overtaken this iterator|began before a seek") as heard:
+        assert [first, *batches(outer)] == whole("random")[:STEPS]
+    assert "overtaken" in str(heard[0].message)
+
+
 def test_what_was_fetched_and_not_received_does_not_count(accelerator):
     def new(collate_fn=list):
         sampler = PrioritySampler(torch.ones(N), batch_size=12)
