@@ -12,6 +12,7 @@ from torch import nn
 from benchmarks.conftest import lognormal, memory_of
 from benchmarks.figures import note, once
 from gpusampler import RateSampler
+from gpusampler.trainers.transformers.generations import _rest_the_settled
 
 BATCH = 1024
 
@@ -102,8 +103,8 @@ class Learner:
             teach = (right > 0) & (right < 8)
             self.skill[prompts] += 0.1 * teach
             if feedback:  # as prepare_trainer does by default
-                rested = (sampler.rates(prompts) / 8).clamp(min=1 / 32)
-                sampler.update(prompts, torch.where(torch.from_numpy(teach), 1.0, rested))
+                rewards = torch.from_numpy(np.arange(8) < right[:, None]).float()
+                sampler.update(prompts, _rest_the_settled(rewards, sampler.rates(prompts)))
             yield int(sampler.stats()["lap"]), prompts, teach
 
 

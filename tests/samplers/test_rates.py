@@ -204,6 +204,17 @@ def test_an_update_keeps_a_copy(backend):
     assert take(batches, 2)[1] == [3] * 4
 
 
+@pytest.mark.slow
+def test_a_lap_and_an_update_that_span_many_tiles_and_threads(backend):
+    n, sampler = 600_001, RateSampler(600_001, batch_size=600_001, lag=1, steps_per_epoch=2)
+    batches, rates = sampler.tensors(), np.arange(n) * 7 % 3
+    rates[-1] += n - rates.sum()
+    first = next(batches)
+    sampler.update(first, rates[first.cpu().numpy()])
+    assert np.array_equal(np.bincount(next(batches).cpu().numpy(), minlength=n), rates)
+    assert sampler.stats()["resting"] == np.mean(rates == 0)
+
+
 def test_the_largest_rate_takes_no_memory(backend):
     sampler = RateSampler(5000, rates=2**20, batch_size=500)
     assert sampler.stats()["lap_size"] == 5000 * 2**20
