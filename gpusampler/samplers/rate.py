@@ -197,7 +197,7 @@ class RateSampler(FixedBatchSampler):
 
 
 def _warn_of_rates_as(data: Any) -> None:
-    first = data[0] if isinstance(data, list | tuple | np.ndarray | Tensor) and is_sized(data) else None
+    first: Any = data[0] if isinstance(data, list | tuple | np.ndarray | Tensor) and is_sized(data) else None
     if isinstance(first.item() if getattr(first, "ndim", None) == 0 else first, float):
         warnings.warn(
             "data holds floats, but only its length is used; if they are the rates, pass them as "
