@@ -146,7 +146,7 @@ def test_another_thread_never_sees_half_an_update():
 
 @pytest.mark.parametrize("launches", range(4))
 def test_an_interrupted_update_is_finished_by_the_next_use(backend, monkeypatch, launches):
-    monkeypatch.setattr(backend, "items_at_once", 1)  # so that each level has a launch
+    monkeypatch.setattr(type(backend), "items_at_once", 1)  # so that each level has a launch
     sampler, launch, left = (
         PrioritySampler([1] * 40, batch_size=4),
         type(backend).launch,
