@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
+from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.trainers.loader import Loader
 from gpusampler.trainers.requirements import check_accumulation, check_agreement, check_ranks, check_version
@@ -36,6 +37,8 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
     def __init__(self) -> None:
         super().__init__()
         self._loaders: list[Loader] = []
+        self._places: list[Place] = []
+        """Where the loaders were when a batch last began."""
         self._last_fit: list[Loader] = []
         """The loaders that this trainer's previous `fit` ended with, until this one has its own."""
         self._to_load: list[dict[str, Any]] | None = None
@@ -63,10 +66,14 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
             fetcher = trainer.fit_loop._data_fetcher
             # A checkpoint from within a batch, after an exception for one, must give that batch again.
             within = fetcher and self._fetches and fetcher.fetched > _count(trainer).current.processed
-            states = [
-                each.control.state_at(each.previous_place if within else each.place)
-                for each in (loader._progress for loader in self._loaders)
-            ]
+            states = []
+            for loader, place in zip(self._loaders, self._places, strict=True):
+                each = loader._progress
+                # So must a loader that gave its part of a batch before another loader failed.
+                stranded = self._fetches and len(self._loaders) > 1 and each.place != place
+                states.append(
+                    each.control.state_at(each.previous_place if within or stranded else each.place)
+                )
         checkpoint["loader_states"] = states
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -97,6 +104,7 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
             self._adopt(trainer, [loader.state_dict() for loader in self._loaders])
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._places = [loader._progress.place for loader in self._loaders]
         for loader in self._loaders:
             loader._progress.note_trained()
             if pl_module.automatic_optimization and self._fetches:
@@ -134,15 +142,14 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
             raise ValueError(f"the run had {len(states)} training loaders, and now has {len(loaders)}")
         layout = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         rank, ranks = layout["rank"], layout["num_replicas"]
+        peers = trainer.world_size // ranks
         for loader in loaders:
-            check_ranks(
-                loader._progress.control.sampler, rank, ranks, "Lightning", trainer.world_size // ranks
-            )
+            check_ranks(loader._progress.control.sampler, rank, ranks, "Lightning", peers)
         for loader, state in zip(loaders, states or [], strict=False):
             loader.load_state_dict(state)
         for loader in loaders:
             check_agreement(loader._progress, trainer.world_size)
-        self._loaders = loaders
+        self._loaders, self._places = loaders, [loader._progress.place for loader in loaders]
 
     def _leads(self, trainer: Any) -> bool:
         """Return whether Lightning's epoch is to end with the first of the loaders' epochs to end."""

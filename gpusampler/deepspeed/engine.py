@@ -46,7 +46,7 @@ def initialize(*args: Any, device: Device = None, **kwargs: Any) -> Any:
     return results
 
 
-class _CountedBatches:
+class _CountedBatches(Iterator[Any]):
     """One pass of a loader, which reads ahead by itself. The sampler moves only as training gets a batch."""
 
     def __init__(self, sampler: DeepSpeedDataSampler, load: Callable[[Any], Iterator[Any]]) -> None:
@@ -61,9 +61,6 @@ class _CountedBatches:
         sampler, deliveries = self._sampler, self._deliveries
         moved = sampler._loads != self._loads or sampler._reader.position != deliveries.position
         return moved or deliveries.broken
-
-    def __iter__(self) -> _CountedBatches:
-        return self
 
     def __next__(self) -> Any:
         try:

@@ -109,7 +109,7 @@ class _Served(Iterator[Any]):
         try:
             batch = next(self._batches)
         except StopIteration:
-            self._leave()
+            self.close()
             raise
         if settings.device is not None:
             with self._guard():
@@ -117,12 +117,12 @@ class _Served(Iterator[Any]):
         self._active.end_of_dataloader = not self._batches_left()
         return batch
 
-    def _leave(self) -> None:
-        gradients = self._gradients
+    def close(self) -> None:
+        self._batches, gradients = iter(()), self._gradients
         if self._active and gradients.initialized and self._active in gradients.dataloader_references:
             gradients._remove_dataloader(self._active)
 
-    __del__ = _leave
+    __del__ = close
 
 
 def check_accelerator(accelerator: Any, sampler: BaseSampler, *, trains: bool = True) -> None:

@@ -11,7 +11,7 @@ from gpusampler.runtime.deliveries import Deliveries
 from gpusampler.trainers.progress import PEEKS_BEFORE_A_WARNING, Progress
 
 
-class LoaderIterator:
+class LoaderIterator(Iterator[Any]):
     """It fetches nothing before the first `next`, since frameworks make iterators before they restore.
 
     `load` starts the DataLoader on batches of indices. The caller keeps `held` batches back from training.
@@ -25,9 +25,6 @@ class LoaderIterator:
         self._loaded: Iterator[Any] = iter(())
         self._epochs_finished = self._peeks_inside = 0
         self._closed = False
-
-    def __iter__(self) -> LoaderIterator:
-        return self
 
     def __next__(self) -> Any:
         deliveries = self._deliveries
@@ -63,10 +60,8 @@ class LoaderIterator:
             progress.end()
             self._warn_of_repeats(old)
             progress.peeks = 0
-            if (
-                old.position == progress.control.epoch_length
-                or progress.epochs_finished > self._epochs_finished
-            ):
+            finished = old.position == progress.control.epoch_length
+            if finished or progress.epochs_finished > self._epochs_finished:
                 self.close()
                 raise StopIteration
         new = progress.begin()

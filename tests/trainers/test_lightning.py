@@ -217,6 +217,30 @@ def test_combined_loaders_lose_nothing_and_resume(folder, mode):
         assert train(Run(None, folder), checkpoint).seen == whole.seen[done:], done
 
 
+@on_two_ranks()
+def test_a_checkpoint_after_one_loaders_error_keeps_the_others_batch(folder):
+    import lightning as L
+    from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+    from gpusampler.lightning import LoaderCheckpoint
+
+    class Paired(model_class()):
+        def training_step(self, batch):
+            return super().training_step(batch[0])
+
+    def train(second_collate, checkpoint=None):
+        loaders = [Loader(range(N), run.make_sampler(), collate_fn=each) for each in (None, second_collate)]
+        callbacks = [LoaderCheckpoint(), OnExceptionCheckpoint(folder)]
+        changes = settings(enable_checkpointing=True, default_root_dir=folder, max_epochs=1)
+        L.Trainer(callbacks=callbacks, **changes).fit(Paired(run), loaders, ckpt_path=checkpoint)
+
+    run, truth = Run("blend"), expected("blend", 1)
+    with refused(ZeroDivisionError, None):
+        train(lambda batch: 1 / (batch != truth[2]))
+    train(len, folder / "on_exception.ckpt")
+    assert run.seen == truth
+
+
 @on_two_ranks(("max_epochs", 1), ("max_steps", 2))
 def test_a_second_fit_goes_on_unless_it_has_other_data(folder, limit, first):
     import lightning as L
