@@ -10,6 +10,7 @@ from gpusampler import (
     DataSampler,
     DistributedDeterministicSampler,
     DistributedRandomSampler,
+    Grouped,
     Packed,
     PrioritySampler,
     RateSampler,
@@ -53,6 +54,13 @@ def launches(scaled):
         old.seek(1)
         packed = DataSampler(Source(n, lengths=lengths), batch_size=Packed(16_384), device="cpu")
         list(packed.continue_from(old).tensors())
+        labels = np.arange(n) // 10
+        list(
+            DataSampler(
+                Source(n, labels=labels), batch_size=Grouped(2, 32, distinct=True), device="cpu"
+            ).tensors()
+        )
+        list(DataSampler(Source(n, lengths=lengths), batch_size=32, balance=10, device="cpu").tensors())
         priority = PrioritySampler(lognormal(n), batch_size=n // 16, device="cpu")
         priority.update(ids := priority.sample(), priority.probabilities(ids))
         rated = RateSampler(n, rates=lognormal(n), batch_size=n // 16, lag=1, device="cpu")

@@ -92,9 +92,13 @@ def _labels() -> Iterable[int]:
     return _batches(MixtureSampler.from_labels(_ints(50) // 7 - 2, batch_size=50, rank=0, world_size=1))
 
 
+class _Quiet(DataSampler):
+    _warns = False
+
+
 def _blend(sources: Any, weights: Any = None, **options: Any) -> DataSampler:
     options = {"batch_size": 12, "rank": 1, "world_size": 2, "grad_accum_steps": 2, "seed": _SEED, **options}
-    return DataSampler(sources, weights, **options)
+    return _Quiet(sources, weights, **options)
 
 
 def _corpora(grown: int = 0, exclude: int = 7) -> dict[str, Source]:

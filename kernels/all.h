@@ -1,5 +1,7 @@
 // Every kernel, as X(exported name, struct).
 #pragma once
+#include "balance.h"
+#include "distinct.h"
 #include "marks.h"
 #include "rates.h"
 #include "rows.h"
@@ -29,6 +31,10 @@
   X(draw_blend, DrawBlend)       \
   X(size_rows, SizeRows)         \
   X(fill_rows, FillRows)         \
+  X(key_labels, KeyLabels)       \
+  X(fill_distinct, FillDistinct) \
+  X(find_lengths, FindLengths)   \
+  X(deal_sorted, DealSorted)     \
   X(draw_windows, DrawWindows)   \
   X(scale_weights, ScaleWeights) \
   X(find_bounds, FindBounds)     \

@@ -4,23 +4,20 @@
 #include "interleave.h"
 #include "search.h"
 
-// An item's address: its place in one of two stores, or with neither bit the sample's own id.
-constexpr u64 IN_USUAL = 1ull << 62, IN_CARRIED = 1ull << 63, PLACE = IN_USUAL - 1;
+// A sample's address: with this bit its place among the stored ids, and without it the sample's own id.
+constexpr u64 STORED = 1ull << 62;
 
 // Replaces each sample's address by its id.
-template <int L> INLINE void look_up(const Ids& usual, const Ids& carried, u64 (&x)[L], int lanes) {
-  if (L > 1) EACH_LANE if (x[lane] & IN_USUAL) prefetch((const u32*)usual.data + ((x[lane] & PLACE) << usual.wide));
-  EACH_LANE {
-    const u64 place = x[lane] & PLACE;
-    x[lane] = x[lane] & IN_USUAL ? usual.at(place) : x[lane] & IN_CARRIED ? carried.at(place) : place;
-  }
+template <int L> INLINE void look_up(const Ids& ids, u64 (&x)[L], int lanes) {
+  if (L > 1) EACH_LANE if (x[lane] & STORED) prefetch((const u32*)ids.data + ((x[lane] - STORED) << ids.wide));
+  EACH_LANE if (x[lane] & STORED) x[lane] = ids.at(x[lane] - STORED);
 }
 
 // What the sources give, as rows of one table. It begins with a row for each source.
 //
 // A source's phases begin where its pool changes. In a phase it first gives the REST of its lap, from an
 // interleave of runs, and then whole laps of the run LATER. A run is a range of items that is shuffled as one.
-struct Laps {
+struct LapTable {
   enum Source { FIRST_PHASE, LAST_PHASE, DOMAIN, STYLE, SOURCE_WORDS };
   enum Style { SHUFFLED, IN_ORDER };  // any other is where its Blocks lie in the table
   enum Phase { START, REST, ROOT, SKIP, LATER, LATER_INVERSE, PHASE_WORDS };
@@ -32,9 +29,10 @@ struct Laps {
 
   INLINE const u64* source(u64 leaf) const { return table + SOURCE_WORDS * (leaf & ~TOP_BIT); }
 
-  // Replaces each source's item number x by the item's address. `key` is that of its run's shuffle.
+  // Replaces each source's item number x by the item's address. `key` is that of its run's shuffle,
+  // whose number goes to `numbers` if that is given.
   template <int L>
-  INLINE void pick(const u64 (&of)[L], u64 (&x)[L], u64 (&base)[L], u64 (&key)[L], int lanes) const {
+  INLINE void pick(const u64 (&of)[L], u64 (&x)[L], u64 (&base)[L], u64 (&key)[L], u64* numbers, int lanes) const {
     u64 at[L], left[L], laps[L], styles = 0;
     EACH_LANE {
       const u64* row = source(of[lane]);
@@ -70,6 +68,7 @@ struct Laps {
       left[lane] = row[STYLE] == SHUFFLED ? 0 : x[lane];
       x[lane] -= left[lane];
     }
+    if (numbers) EACH_LANE numbers[lane] = table[at[lane] + SHUFFLE] + laps[lane];
     shuffles.key.generate(seed, lanes);
     shuffles.apply(x, lanes);
     EACH_LANE key[lane] = shuffles.key.low(lane);
@@ -120,19 +119,19 @@ struct Sources {
 };
 
 // out[i] = the index in the rank's i-th slot. With `keys`, items are rows of samples: out[i] is then the
-// row's address, and keys[i] keys the choice of its samples.
+// row's address, and keys[i] keys the choice of its samples. `shuffles`, if given, gets that key's number.
 //
 // Slots count from the start of a step. Each step takes the next items of the sources' interleave, turned
 // round by a random amount, so that no slot favours a source.
 struct DrawBlend {
   i64* out;
   u64* keys;
+  u64* shuffles;
   RankSlice rank_slice;
   Steps steps;
   Sources sources;
-  Laps laps;
-  Ids usual;
-  Ids carried;
+  LapTable laps;
+  Ids ids;
 
   template <int L> INLINE void run(u64 first, int lanes) const {
     u64 x[L], before[L], turn[L], p[L], source[L];
@@ -149,18 +148,18 @@ struct DrawBlend {
     Interleave::descend(sources.nodes, source, x, lanes);
     // The turn would break the order of a source's items within a step, so give them to its slots in order.
     if (sources.any_in_order) EACH_LANE {
-      if (laps.source(source[lane])[Laps::STYLE] != Laps::IN_ORDER) continue;
+      if (laps.source(source[lane])[LapTable::STYLE] != LapTable::IN_ORDER) continue;
       const u64 start = sources.done + before[lane], cut = start + turn[lane];
       x[lane] += sources.before(p[lane], p[lane] < cut ? start + items : start) - sources.before(p[lane], cut);
     }
 
     u64 (&base)[L] = before, (&key)[L] = turn;
-    laps.pick(source, x, base, key, lanes);
+    laps.pick(source, x, base, key, shuffles ? shuffles + first : nullptr, lanes);
     if (keys) {
       EACH_LANE out[first + lane] = (i64)x[lane], keys[first + lane] = key[lane];
       return;
     }
-    look_up(usual, carried, x, lanes);
+    look_up(ids, x, lanes);
     EACH_LANE out[first + lane] = (i64)(base[lane] + x[lane]);
   }
 };

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,14 @@ class Backend(ABC):
     def hand_over(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Prepare to pass on a tensor made `aside`. The function returned makes it safe for its caller."""
 
+    def order(self, keys: Tensor) -> Tensor:
+        """Return the stable order of each row of a table of ints from 0."""
+        return keys.sort(stable=True).indices
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Return tensors of one dtype laid end to end."""
+        return torch.cat(list(parts))
+
     def where_equal(self, tensor: Tensor, value: int) -> Tensor:
         """Return where a tensor holds a value. Waits for the device."""
         return (tensor == value).nonzero().view(-1)
@@ -152,6 +160,18 @@ class HostBackend(Backend):
 
     def search(self, ascending: Tensor, targets: Tensor) -> Tensor:
         return torch.from_numpy(np.searchsorted(ascending.numpy(), targets.numpy(), side="right"))
+
+    def order(self, keys: Tensor) -> Tensor:
+        table, bits = keys.numpy(), (keys.shape[1] - 1).bit_length()
+        if int(table.max()) >> 63 - bits:
+            return torch.from_numpy(table.argsort(kind="stable"))
+        table = table << bits | np.arange(keys.shape[1])  # sorting values is several times faster
+        table.sort()
+        table &= (1 << bits) - 1
+        return torch.from_numpy(table)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.from_numpy(np.concatenate([part.numpy() for part in parts]))
 
     def where_equal(self, tensor: Tensor, value: int) -> Tensor:
         return torch.from_numpy(np.flatnonzero(tensor.numpy() == value))

@@ -32,8 +32,8 @@ FAN = 1 << FAN_BITS
 BUCKET_WORDS, BUCKET_DIGITS = 4, 26
 INFINITE_KEY = 0x7FF << 52
 SHUFFLED, IN_ORDER = range(2)
-IN_USUAL, IN_CARRIED = 2**62, 2**63
-SOURCE_WORDS, PATTERN_WORDS, ENTRY_WORDS = 4, 8, 5
+STORED = 2**62
+SOURCE_WORDS, RUN = 4, 8
 STRIPE, FAULTS, LARGEST_RATE = 16, 2, 2**20
 
 
@@ -91,6 +91,10 @@ class Values(NamedTuple):
     def of_ids(self, ids: Tensor | None) -> Values:
         """Return the values of some samples; None stands for all."""
         return self._replace(ids=Ids.of(ids))
+
+    def unbiased(self) -> Values:
+        """Return ints that are known to be below 2^63 in such a way that they are their own keys."""
+        return self._replace(kind=SIGNED) if self.bias else self
 
     @property
     def bias(self) -> int:
@@ -169,21 +173,26 @@ class Sources(NamedTuple):
     any_in_order: int = 0
 
 
-class Laps(NamedTuple):
+class LapTable(NamedTuple):
     table: Longs
     seed: int
     window_domain: int
 
 
 class Plans(NamedTuple):
+    directory: MaybeLongs
+    count: int  # type: ignore[assignment]
     table: MaybeLongs
-    patterns: int
     ids: Ids
 
 
-class BothPlans(NamedTuple):
-    usual: Plans
-    carried: Plans
+class Meetings(NamedTuple):
+    rows: Longs
+    keys: Longs
+    plans: Plans
+    groups: Divisor
+    seed: int
+    domain: int
 
 
 class Philox(NamedTuple):
@@ -299,29 +308,67 @@ class UnpackMarks(NamedTuple):
 class DrawBlend(NamedTuple):
     out: Longs
     keys: MaybeLongs
+    shuffles: MaybeLongs
     rank_slice: RankSlice
     steps: Steps
     sources: Sources
-    laps: Laps
-    usual: Ids
-    carried: Ids
+    laps: LapTable
+    ids: Ids
 
 
 class SizeRows(NamedTuple):
-    sizes: Longs
-    patterns: Longs
+    out: Longs
+    found: MaybeLongs
     rows: Longs
-    plans: BothPlans
+    plans: Plans
+    by_cost: int = 0
 
 
 class FillRows(NamedTuple):
     out: Longs
     ends: Longs
-    patterns: Longs
-    rows: Longs
+    found: Longs
     keys: Longs
     count: int  # type: ignore[assignment]
-    plans: BothPlans
+    plans: Plans
+    seed: int
+    domain: int
+    rows: Longs
+
+
+class KeyLabels(NamedTuple):
+    out: Longs
+    meetings: Meetings
+
+
+class FillDistinct(NamedTuple):
+    out: Longs
+    meetings: Meetings
+    keys: Longs
+    order: Longs
+    laps: Longs
+    size: Divisor
+    walk_domain: int
+
+
+class FindLengths(NamedTuple):
+    out: Longs
+    indices: Longs
+    sources: Longs
+    count: int  # type: ignore[assignment]
+    lengths: Tensor
+    wide: int
+
+
+class DealSorted(NamedTuple):
+    out: Longs
+    order: Longs
+    rank_slice: RankSlice
+    batch: Divisor
+    ranks: Divisor
+    batches: Divisor
+    steps: Divisor
+    position: int
     seed: int
     domain: int
 
@@ -469,6 +516,10 @@ Kernel = (
     | DrawBlend
     | SizeRows
     | FillRows
+    | KeyLabels
+    | FillDistinct
+    | FindLengths
+    | DealSorted
     | DrawWindows
     | ScaleWeights
     | FindBounds

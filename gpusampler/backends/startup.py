@@ -20,6 +20,7 @@ from torch import Tensor
 
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array, Backend
+from gpusampler.backends.narrow import narrow_columns
 from gpusampler.backends.numpy import NumpyBackend
 
 N = 1000
@@ -196,22 +197,46 @@ def unpack_marks(t: Trial) -> Results:
     yield t.run(sig.UnpackMarks(t.zeros(N, torch.int16), t.ints(128, 256, np.uint8))).flags
 
 
-def _plans(t: Trial) -> tuple[sig.BothPlans, Array, Array]:
-    """Return plans of two patterns in both stores, the addresses of some rows, and those rows' patterns."""
-    patterns = [0, 5, 18, 1, sig.IN_USUAL + 9, 2**40, 33, 1], [70, 7, 28, 0, sig.IN_CARRIED, 0, 33, 0]
-    entries = [0, 2, 0, 140, 0], [2, 5, 140, 300, 90], [0, 7, 440, 3, 1]
-    table = t.put([69, 99, *itertools.chain(*patterns, *entries), 200, 300, 440, 2**64 - 200], np.uint64)
-    plans = (sig.Plans(table.view(torch.int64), 2, sig.Ids.of(t.ints(0, 2**31, np.int32))) for _ in range(2))
-    rows = t.random.integers(0, 100, N, np.uint64)
-    addresses = rows + t.random.choice(np.array([sig.IN_USUAL, sig.IN_CARRIED], np.uint64), N)
-    return sig.BothPlans(*plans), addresses.view(np.int64), np.where(rows < 70, 2, 2 + sig.PATTERN_WORDS)
+def _plans(t: Trial, rows: int, *columns: Any) -> tuple[sig.Plans, Tensor]:
+    """Return two plans of these columns, of which one has stored ids, and the addresses of some rows."""
+    words = narrow_columns([np.array(each, np.int64) for each in ([0, 200, 443], [500, 0], *columns)])
+    directory = [0, rows, 0, sig.STORED + 9, 2**40, 7, rows, 2 * rows, 0, 0, 0, 2**55]
+    ids = sig.Ids.of(t.ints(0, 2**31, np.int32))
+    return sig.Plans(t.put(directory), 2, t.put(words.view(np.int64)), ids), t.ints(0, 2 * rows)
+
+
+def _rows(t: Trial) -> tuple[sig.Plans, Tensor]:
+    """Plans of 70 rows of 5 samples, and 30 rows of 7 that go round a group of 3."""
+    patterns, entries = ([0, 70, 100], [0, 2, 3], [2**40, 9]), ([2, 5, 7], [0, 1, 2], [0, 90, 1])
+    return _plans(t, 100, *patterns, *entries, [0, 140, 440, 443])
+
+
+def _meetings(t: Trial) -> sig.Meetings:
+    """Laps of 21 batches of 5 in 3 runs, from a label of 21 cells, 4 of 3 and 36 of 2."""
+    segments = [0, 21, 33, 105], [21, 3, 2], [0, 0, 4], [0, 1, 1], [1, 40, 40], [21, 2, 2]
+    plans, rows = _plans(t, 21, [21, 3, 21], *segments, [0, *range(243, 443, 5)], [243, *[5] * 40])
+    return sig.Meetings(rows, t.ints(0, 2**62), plans, sig.Divisor.of(5), _SEED, _DOMAIN)
 
 
 @_case
 def size_rows(t: Trial) -> Results:
-    plans, rows, _ = _plans(t)
-    kernel = t.run(sig.SizeRows(t.zeros(), t.zeros(), t.put(rows), plans))
-    yield from (kernel.sizes, kernel.patterns)
+    plans, rows = _rows(t)
+    for by_cost in (False, True):
+        yield t.run(sig.SizeRows(t.zeros(), found := t.zeros(2 * N), rows, plans, by_cost)).out
+    yield found
+
+
+@_case
+def find_lengths(t: Trial) -> Results:
+    sources = t.put([600, 0, 400, 1, 2**40, 600, 3, 0])
+    for lengths in (t.ints(-(2**15), 2**15, np.int16), t.ints(0, 2**28, np.int32)):
+        wide = lengths.element_size() == 4
+        yield t.run(sig.FindLengths(t.zeros(), t.ints(0, 700), sources, 2, lengths, wide)).out
+
+
+@_case
+def key_labels(t: Trial) -> Results:
+    yield t.run(sig.KeyLabels(t.zeros(), _meetings(t))).out
 
 
 @_case
@@ -398,8 +423,8 @@ def draw_blend(t: Trial) -> Results:
     """Three sources: one shuffled whose pool grows, one in order, and one in blocks."""
     leaf, never = 2**63, sig.MASK
     runs = (
-        [sig.IN_USUAL, 100, 7, 0],
-        [sig.IN_CARRIED + 100, 60, 8, 0],
+        [sig.STORED, 100, 7, 0],
+        [sig.STORED + 100, 60, 8, 0],
         [0, 47, 2**40, 2**50],
     )  # at 12, 16 and 20
     merge, blocks = (
@@ -415,22 +440,41 @@ def draw_blend(t: Trial) -> Results:
     nodes = t.put(
         [2**64 // 5 * 4, 5, 6, leaf + 2, 0, 9, 2**64 // 3 * 2, 2**63, leaf, leaf + 1, 0, 0], np.uint64
     )
-    blend = sig.Sources(nodes.view(torch.int64), 0, 3, True), sig.Laps(table, _SEED, _DOMAIN + 3)
-    usual, carried = sig.Ids.of(t.ints(0, 2**31, np.int32)), sig.Ids.of(t.ints(0, 2**60))
-    for keys, repeats, origin in [(None, 2, 0), (t.zeros(), 1, 2**32 - 900)]:
+    blend = sig.Sources(nodes.view(torch.int64), 0, 3, True), sig.LapTable(table, _SEED, _DOMAIN + 3)
+    narrow, wide = sig.Ids.of(t.ints(0, 2**31, np.int32)), sig.Ids.of(t.ints(0, 2**60))
+    keys, shuffles = t.zeros(), t.zeros()
+    for more, ids, repeats, origin in [
+        ((None, None), narrow, 2, 0),
+        ((None, None), wide, 1, 0),
+        ((keys, shuffles), narrow, 1, 2**32 - 900),
+    ]:
         steps = sig.Steps(sig.Divisor.of(repeats), sig.Divisor.of(21), 2**40, _DOMAIN + 4)
-        yield t.run(
-            sig.DrawBlend(t.zeros(), keys, _SLICE._replace(origin=origin), steps, *blend, usual, carried)
-        ).out
-    assert keys is not None
-    yield keys
+        yield t.run(sig.DrawBlend(t.zeros(), *more, _SLICE._replace(origin=origin), steps, *blend, ids)).out
+    yield from (keys, shuffles)
 
 
 @_case
 def fill_rows(t: Trial) -> Results:
-    plans, rows, patterns = _plans(t)
-    ends = t.put(np.where(patterns == 2, 5, 7).cumsum())
-    kernel = sig.FillRows(
-        t.zeros(), ends, t.put(patterns), t.put(rows), t.ints(0, 2**62), N, plans, _SEED, _DOMAIN
-    )
-    yield t.run(kernel).out
+    plans, _ = _rows(t)
+    plan, row = np.divmod(rows := t.random.integers(0, 200, N), 100)
+    ends, found = t.put(np.where(row < 70, 5, 7).cumsum()), t.put(np.column_stack([plan, row >= 70]).ravel())
+    yield t.run(
+        sig.FillRows(t.zeros(), ends, found, t.ints(0, 2**62), N, plans, _SEED, _DOMAIN, t.put(rows))
+    ).out
+
+
+@_case
+def fill_distinct(t: Trial) -> Results:
+    keys = t.random.integers(0, 12, (N, 5 * sig.RUN)) + 2**32 * (np.arange(5 * sig.RUN) >= 35)
+    sorting = t.put(keys.ravel()), t.put(keys.argsort(kind="stable").ravel())
+    yield t.run(
+        sig.FillDistinct(t.zeros(), _meetings(t), *sorting, t.ints(0, 2**50), sig.Divisor.of(3), 2**56)
+    ).out
+
+
+@_case
+def deal_sorted(t: Trial) -> Results:
+    batch, ranks, batches, steps = map(sig.Divisor.of, (2, 5, 4, 5))
+    slots, order = sig.RankSlice(0, 2, batch, 10), t.ints(0, 200)
+    kernel = sig.DealSorted(t.zeros(), order, slots, batch, ranks, batches, steps, 2**40, _SEED, _DOMAIN)
+    yield t.run(kernel, N // 5).out

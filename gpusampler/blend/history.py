@@ -7,11 +7,11 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpusampler.blend.laps import Laps, Pool
+from gpusampler.blend.laps import LapPlace, Pool
 from gpusampler.blend.ledger import Ledger, Setting
 from gpusampler.blend.members import NEVER, Members
 from gpusampler.blend.schedule import BlendSchedule
-from gpusampler.blend.shares import Shares, ShareTree, tree_of
+from gpusampler.blend.shares import SharePlace, ShareTree, tree_of
 from gpusampler.streams.base import MAX_POSITION
 
 _STEP = operator.itemgetter(0)
@@ -21,7 +21,7 @@ class SharePhase(NamedTuple):
     """From `step` on, one set of weights holds. A source has given its skip plus what the tree counts."""
 
     step: int
-    shares: Shares
+    shares: SharePlace
     skips: Sequence[int]
 
 
@@ -33,7 +33,7 @@ class LapPhase(NamedTuple):
 
     step: int
     given: int
-    laps: Laps
+    laps: LapPlace
     pool: Pool
 
 
@@ -43,7 +43,8 @@ class History:
     def __init__(
         self, start: Ledger, schedule: BlendSchedule, carried: Mapping[int, Members], in_order: Sequence[bool]
     ) -> None:
-        self.start, self._schedule, self._carried, self._in_order = start, schedule, carried, in_order
+        self.start, self._schedule, self.carried, self._in_order = start, schedule, carried, in_order
+        self.sizes = schedule.sizes.counted_from(start.step)
         setting = self._setting(start.step, start.laps)
         entered = start.entering(setting)
         counts = tree_of(entered.shares).counts(entered.shares.done)
@@ -55,7 +56,7 @@ class History:
 
     def position(self, step: int) -> int:
         """Return the items of the whole run before a step, skipped ones included."""
-        sizes = self._schedule.sizes
+        sizes = self.sizes
         position = self.start.position + sizes.before(step) - sizes.before(self.start.step)
         if position > MAX_POSITION:
             raise ValueError(f"a run must have at most 2^62 items; step {step} lies beyond that")
@@ -93,11 +94,11 @@ class History:
         self._reach(step)
         return self._given(self._shares[bisect.bisect_right(self._shares, step, key=_STEP) - 1], source, step)
 
-    def laps_at(self, source: int, step: int) -> Laps:
+    def laps_at(self, source: int, step: int) -> LapPlace:
         """Return where a source is as a step begins, with the samples that this step admits."""
         return self._laps_after(source, step, self.given(source, step))
 
-    def laps_before(self, source: int, step: int) -> Laps:
+    def laps_before(self, source: int, step: int) -> LapPlace:
         """Return the same without that step's samples, as a ledger has it. The step is after the start."""
         return self._laps_after(source, step - 1, self.given(source, step))
 
@@ -110,17 +111,21 @@ class History:
         laps = [self._laps_after(source, step - 1, given) for source, given in counts]
         return Ledger(step, self.position(step), phase.shares._replace(done=done), laps)
 
+    def members_of(self, source: int, laps: LapPlace) -> Members:
+        """Return the members that a source's lap goes through."""
+        return self.carried[source] if laps.carried else self._schedule.members[source]
+
     def setting(self, ledger: Ledger) -> Setting:
         return self._setting(ledger.step, ledger.laps)
 
-    def _setting(self, step: int, laps: Sequence[Laps]) -> Setting:
+    def _setting(self, step: int, laps: Sequence[LapPlace]) -> Setting:
         schedule = self._schedule
         pools = [members.pool_at(step) for members in schedule.members]
         lap_pools = list(pools)
-        for source, members in self._carried.items():
+        for source, members in self.carried.items():
             if laps[source].carried:
                 lap_pools[source] = members.pool_at(step)
-        return Setting(schedule.sizes.at(step)[0], schedule.weights(step), pools, lap_pools, self._in_order)
+        return Setting(self.sizes.at(step)[0], schedule.weights(step), pools, lap_pools, self._in_order)
 
     def _phase_at(self, source: int, step: int) -> LapPhase:
         later = self._later_phases.get(source)
@@ -128,7 +133,7 @@ class History:
             return later[bisect.bisect_right(later, step, key=_STEP) - 1]
         return LapPhase(self.start.step, 0, self._first_laps[source], self._first_pools[source])
 
-    def _laps_after(self, source: int, step: int, given: int) -> Laps:
+    def _laps_after(self, source: int, step: int, given: int) -> LapPlace:
         phase = self._phase_at(source, step)
         return phase.laps.after(given - phase.given, phase.pool)
 
@@ -137,7 +142,7 @@ class History:
         return events[number] if number < len(events) else NEVER
 
     def _done(self, phase: SharePhase, step: int) -> int:
-        sizes = self._schedule.sizes
+        sizes = self.sizes
         return phase.shares.done + sizes.before(step) - sizes.before(phase.step)
 
     def _tree_of(self, phase: SharePhase) -> ShareTree:
@@ -156,7 +161,7 @@ class History:
             for source in schedule.growing.get(step, ()):
                 given, pool = self._given(phase, source, step), schedule.members[source].pool_at(step)
                 laps = self._laps_after(source, step, given)
-                lap_pool = self._carried[source].pool_at(step) if laps.carried else pool
+                lap_pool = self.members_of(source, laps).pool_at(step)
                 self._later_phases.setdefault(source, []).append(
                     LapPhase(step, given, laps.admitting(lap_pool, in_order=False, idle=False), pool)
                 )

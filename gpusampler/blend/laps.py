@@ -7,6 +7,8 @@ only a few new nodes, and no item lies deep.
 
 from __future__ import annotations
 
+import base64
+import functools
 import hashlib
 from typing import NamedTuple
 
@@ -32,7 +34,7 @@ class Pool(NamedTuple):
     @classmethod
     def of_samples(cls, count: int) -> Pool:
         """Return a pool whose items are its samples."""
-        return cls(count, count, count, 0, 0, count)
+        return cls(samples=count, items=count, shown=count, lap_items=count)
 
 
 class Run(NamedTuple):
@@ -90,24 +92,37 @@ class Remainder(NamedTuple):
 NOTHING = Remainder(Run(0, 0, 0))
 
 
-class Carried(NamedTuple):
-    """How the members of a lap that was taken over differ from the source's usual ones, until it ends.
+class Marks:
+    """A bit for each sample of a source, which is set if its lap has seen it. The first is the lowest."""
 
-    `marks` is a bit for each sample, in base 64, that is set if the lap had seen it, and `digest`
-    stands for them. Each of the `growths` is a step and a size: the samples from that id on joined after
-    that step's own change of pool, if any.
+    def __init__(self, bits: bytes = b"") -> None:
+        self.bits = bits
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The bits in base 64. For a billion samples that takes a second, so it waits for a state."""
+        return base64.b64encode(self.bits).decode()
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()[:16] if self.bits else ""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Marks) and self.bits == other.bits
+
+
+class Carried(NamedTuple):
+    """How the members of a lap that was taken over differ from the source's own, until it ends.
+
+    They leave out what `marks` has set. Each of the `growths` is a step and a size: the samples from that id
+    on joined after that step's own change of pool, if any.
     """
 
-    marks: str = ""
-    digest: str = ""
+    marks: Marks = Marks()
     growths: tuple[tuple[int, int], ...] = ()
 
-    @classmethod
-    def of(cls, marks: str, growths: tuple[tuple[int, int], ...] = ()) -> Carried:
-        return cls(marks, hashlib.sha256(marks.encode()).hexdigest()[:16] if marks else "", growths)
 
-
-class Laps(NamedTuple):
+class LapPlace(NamedTuple):
     """A source has `finished` laps and used so many `shuffles`. Between two laps, `remainder` is None.
 
     The lap under way covers the pool `admitted`, and the source had shown `shown` samples outside of that.
@@ -120,7 +135,7 @@ class Laps(NamedTuple):
     admitted: Pool = Pool()
     carried: Carried | None = None
 
-    def after(self, items: int, pool: Pool) -> Laps:
+    def after(self, items: int, pool: Pool) -> LapPlace:
         """Give some items. A new lap goes through `pool`."""
         if not items:
             return self
@@ -128,7 +143,7 @@ class Laps(NamedTuple):
         if self.remainder is not None:
             if items < self.remainder.size:
                 return self._replace(remainder=self.remainder.after(items))
-            laps, items = self._closed(), items - self.remainder.size
+            laps, items = self.closed(), items - self.remainder.size
         whole, part = divmod(items, pool.lap_items)
         finished, shuffles, shown = (
             laps.finished + whole,
@@ -136,8 +151,8 @@ class Laps(NamedTuple):
             laps.shown + whole * pool.shown,
         )
         if not part:
-            return Laps(finished, shuffles, shown)
-        return Laps(
+            return LapPlace(finished, shuffles, shown)
+        return LapPlace(
             finished,
             shuffles + 1,
             shown,
@@ -145,7 +160,7 @@ class Laps(NamedTuple):
             pool,
         )
 
-    def admitting(self, pool: Pool, *, in_order: bool, idle: bool) -> Laps:
+    def admitting(self, pool: Pool, *, in_order: bool, idle: bool) -> LapPlace:
         """Let the lap under way cover `pool`.
 
         It ends if nothing is left, unless the source is `idle`: empty.
@@ -159,7 +174,8 @@ class Laps(NamedTuple):
                 Remainder(Run(0, pool.items, 0), remainder.done) if in_order else remainder.joined(run)
             )
             laps = self._replace(shuffles=self.shuffles + 1, remainder=remainder, admitted=pool)
-        return laps if remainder.size or idle else laps._closed()
+        return laps if remainder.size or idle else laps.closed()
 
-    def _closed(self) -> Laps:
-        return Laps(self.finished + 1, self.shuffles, self.shown + self.admitted.shown)
+    def closed(self) -> LapPlace:
+        """End the lap under way, and count all that it admitted as shown."""
+        return LapPlace(self.finished + 1, self.shuffles, self.shown + self.admitted.shown)

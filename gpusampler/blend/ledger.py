@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpusampler.blend.laps import Laps, Pool
-from gpusampler.blend.shares import Shares, tree_of
+from gpusampler.blend.laps import LapPlace, Pool
+from gpusampler.blend.shares import SharePlace, tree_of
 
 
 class Setting(NamedTuple):
@@ -31,13 +31,13 @@ class Ledger(NamedTuple):
 
     step: int
     position: int
-    shares: Shares
-    laps: Sequence[Laps]
+    shares: SharePlace
+    laps: Sequence[LapPlace]
     entered: bool = False
 
     @classmethod
     def fresh(cls, sources: int) -> Ledger:
-        return cls(0, 0, Shares((0,) * sources, (0,) * sources), [Laps()] * sources)
+        return cls(0, 0, SharePlace((0,) * sources, (0,) * sources), [LapPlace()] * sources)
 
     def entering(self, setting: Setting) -> Ledger:
         each = zip(self.laps, setting.lap_pools, setting.pools, setting.in_order, strict=True)
@@ -56,11 +56,3 @@ class Ledger(NamedTuple):
         return Ledger(
             self.step, self.position + items, entered.shares._replace(done=done + items), laps, True
         )
-
-
-class Handover(NamedTuple):
-    """A ledger that can leave its stream: its pools have digests, and its sources have names and sizes."""
-
-    names: Sequence[str]
-    sizes: Sequence[int]
-    ledger: Ledger

@@ -1,61 +1,49 @@
-"""Saving a blend's place, loading it exactly, and taking it over under other arguments."""
+"""Saving a blend's place, loading it exactly, and taking it over under other arguments.
+
+Loading and taking over return a stream that starts anew, and leave the one that they are given as it is.
+"""
 
 from __future__ import annotations
 
 import bisect
 import hashlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpusampler import checks
-from gpusampler.blend import state as data_state
-from gpusampler.blend import takeover
-from gpusampler.blend.ledger import Handover, Ledger
-from gpusampler.blend.state import Saved
-from gpusampler.blend.stream import BlendStream, Start
+from gpusampler.blend import cuts, takeover
+from gpusampler.blend.ledger import Ledger
+from gpusampler.blend.state import Dealt, Saved, ledger_text, text
+from gpusampler.blend.stream import BlendStream
 from gpusampler.runtime import state as states
-from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.streams.base import MAX_POSITION
-
-
-class TakenOver(NamedTuple):
-    """The state that a sampler took over from, and the start that it made of it."""
-
-    fingerprint: str
-    start: Handover
-
-
-def read(state: Any) -> Saved:
-    states.check_origin(state, "data")
-    return data_state.read(state)
 
 
 def fingerprint(saved: Saved) -> str:
     """Return what recognises a place in a run, on any layout of ranks."""
-    parts = saved.seed, list(map(tuple, saved.sources)), saved.done, data_state.ledger_text(saved.ledger)
+    parts = saved.seed, list(map(tuple, saved.sources)), saved.done, ledger_text(saved.ledger)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def save(stream: BlendStream, seed: int, step: int, done: int, accumulation: int) -> Saved:
-    """Once a marked lap has ended its marks are left out, and the state reaches back only to that step."""
-    history, carried = stream.history, stream.carried
-    start, ledger = stream.origin.ledger, takeover.with_digests(stream, history.ledger(step), carried)
-    ended = [
-        i
-        for i, laps in enumerate(start.laps)
-        if laps.carried and laps.carried.marks and not ledger.laps[i].carried
-    ]
-    if ended:
-        steps = range(start.step + 1, step + 1)
-        first = bisect.bisect_left(
-            steps, True, key=lambda at: not any(history.laps_before(i, at).carried for i in ended)
-        )
-        start = takeover.with_digests(stream, history.ledger(steps[first]), carried)
-    setting = takeover.setting_with_digests(stream, history, ledger, carried)
-    return Saved(seed, stream.described(), start, ledger, setting, done, accumulation)
+def earliest_ledger(stream: BlendStream, stretch: range) -> Ledger:
+    """Return where a state within a stretch starts: after any marked laps that have ended, without marks.
+
+    A run can start only where one of its stretches, which are as long as this, begins.
+    """
+    history = stream.history
+    marked = [i for i, laps in enumerate(history.start.laps) if laps.carried and laps.carried.marks.bits]
+    steps = range(stretch.start, history.start.step, -len(stretch))[::-1]
+    ended = [i for i in marked if steps and not history.laps_before(i, steps[-1]).carried]
+    if not ended:
+        return history.start
+    first = bisect.bisect_left(
+        steps, True, key=lambda at: not any(history.laps_before(i, at).carried for i in ended)
+    )
+    return takeover.signed_ledger(stream, steps[first])
 
 
-def check_step(saved: Saved, step: int | None) -> None:
+def check_step(saved: Saved, step: int | None, skip: int) -> None:
+    """Refuse a takeover from a state at another step, or at a step that belongs with the one before."""
     if step is not None and checks.integer("step", step, 0) != saved.ledger.step:
         raise ValueError(
             f"step must be the state's own, {saved.ledger.step}; found {step}. To take over at another step, "
@@ -66,35 +54,62 @@ def check_step(saved: Saved, step: int | None) -> None:
             f"old must be between two steps; found it after {saved.done} of the {saved.accumulation} batches "
             f"of step {saved.ledger.step}. To give that step's data again, pass step={saved.ledger.step}"
         )
+    check_span("old", saved.dealt, saved.ledger.step)
+    if saved.dealt.span and skip % max(length := saved.dealt.stop - saved.dealt.first, 1):
+        raise ValueError(
+            f"skip must be a multiple of the old sampler's {saved.dealt.span}, {length} steps; found {skip}"
+        )
+    if saved.dealt.span == "epoch" and skip:
+        raise ValueError(
+            f"skip must be 0 after exact_epochs, since no epoch leaves a sample out; found {skip}"
+        )
 
 
-def take_over(stream: BlendStream, saved: Saved, skip: int, old: BlendStream | None) -> Start:
+def check_span(whose: str, dealt: Dealt, step: int) -> None:
+    if dealt.span and step != dealt.first:
+        cause = "exact_epochs" if dealt.span == "epoch" else "balance"
+        raise ValueError(
+            f"under {cause}, a takeover must come where the {whose} sampler's {dealt.span} ends; found step "
+            f"{step}, inside the one from step {dealt.first} to step {dealt.stop}. Take over at one of those"
+        )
+
+
+def take_over(stream: BlendStream, saved: Saved, skip: int, old: BlendStream | None) -> BlendStream:
     ledger = saved.ledger
     if skip:
         checks.integer("skip", skip, 0, (MAX_POSITION - ledger.position) // max(1, saved.setting.items) // 2)
         ledger = ledger.skipping(skip, saved.setting)
+    notes = []
+    if stream.history.sizes.epoch_of(ledger.step):
+        if any(laps.remainder for laps in ledger.laps):
+            notes.append(
+                "exact_epochs begins a whole epoch at the takeover, so what the laps under way had shown "
+                "comes again in it. To avoid that, take over as an epoch of an exact run ends"
+            )
+        fresh = Ledger.fresh(len(ledger.laps))
+        ledger = ledger._replace(
+            shares=fresh.shares, laps=[x.closed() if x.remainder else x for x in ledger.laps]
+        )
     try:
-        return takeover.adopt(stream, _handover(saved, ledger), (old, saved.seed) if old else None)
+        started = takeover.going_on(
+            stream, ledger, saved.sources, takeover.Old(old, saved.seed) if old else None
+        )
     except takeover.MembersDiffer as error:
         raise ValueError(
-            f"the samples of source {error.name!r}, or their grouping, differ from those in the state, and "
-            "only "
-            "the old sampler can tell which were seen. Build it with the old arguments, load the state into "
-            "it, and pass that to continue_from"
+            f"the samples of source {error.args[0]!r}, or their grouping, differ from those in the state, "
+            "and only the old sampler can tell which were seen. Build it with the old arguments, load the "
+            "state into it, and pass that to continue_from"
         ) from None
+    started.warnings += notes
+    return started
 
 
 def load(
-    stream: BlendStream,
-    state: Mapping[str, Any],
-    saved: Saved,
-    config: Mapping[str, Any],
-    batch: GlobalBatch,
-    repeats: int,
-) -> tuple[Start, int]:
-    """Return the start of a state's run, and the batches done of its step. The stream is not changed.
+    stream: BlendStream, state: Mapping[str, Any], saved: Saved, config: Mapping[str, Any], advice: str
+) -> BlendStream:
+    """The state is this run's if the schedules lead from its start to its ledger, whatever they do later.
 
-    The state is this run's if the schedules lead from its start to its ledger, whatever they do later.
+    `advice` says how to get the state's global batch.
     """
     # The rule comes first, since it decides which of a source's arrays count.
     if different := states.differences(state, {key: config[key] for key in ("rule", "repeats")}):
@@ -102,46 +117,50 @@ def load(
     if saved.sources != stream.described():
         raise _refusal(_other_sources(saved, stream))
     try:
-        start = takeover.adopt(stream, _handover(saved, saved.start))
+        started, step = takeover.going_on(stream, saved.start, saved.sources), saved.ledger.step
     except takeover.MembersDiffer as error:
-        raise _refusal(f"source {error.name!r} had other samples or another schedule") from None
-    history, step = start.history, saved.ledger.step
-    ledger = takeover.with_digests(stream, history.ledger(step), start.carried)
-    setting = takeover.setting_with_digests(stream, history, ledger, start.carried)
-    if ledger.position != saved.ledger.position or (saved.done and setting.items != saved.setting.items):
-        slices, rows = saved.setting.items * repeats, batch.batch_size
-        advice = (
-            f". It needs world_size * grad_accum_steps = {slices // rows}"
-            if stream.rule
-            else batch.advice(slices)
-        )
-        raise _refusal(f"the global batch differs before step {step}{advice if slices != batch.size else ''}")
+        raise _refusal(f"source {error.args[0]!r} had other samples or another schedule") from None
+    ledger = takeover.signed_ledger(started, step)
+    setting = takeover.signed_setting(started, ledger)
+    begun = saved.done or (saved.dealt.span == "stretch" and step > saved.dealt.first)
+    if ledger.position != saved.ledger.position or (begun and setting.items != saved.setting.items):
+        raise _refusal(f"the global batch differs before step {step}{advice}")
     for name, own, theirs in zip(stream.names, ledger.laps, saved.ledger.laps, strict=True):
         if own != theirs and ledger.shares == saved.ledger.shares:
             raise _refusal(f"source {name!r} had other samples or another schedule before step {step}")
     if ledger.shares != saved.ledger.shares:
         raise _refusal(f"the weights differ before step {step}")
-    if saved.done and data_state.text(setting) != data_state.text(saved.setting):
+    if saved.done and text(setting) != text(saved.setting):
         raise _refusal(f"the schedules differ at step {step}, which has begun")
-    done, rest = divmod(saved.done * batch.accumulation, saved.accumulation)
+    return started
+
+
+def batches_done(saved: Saved, dealt: Dealt, accumulation: int) -> int:
+    """Return how many of a rank's batches in the state's step are done, under this deal and layout."""
+    done, rest = divmod(saved.done * accumulation, saved.accumulation)
     if rest:
         raise ValueError(
             f"state was saved after {saved.done} of a step's {saved.accumulation} batches, which is not a "
-            f"whole number of {batch.accumulation}; save between steps to change grad_accum_steps"
+            f"whole number of {accumulation}; save between steps to change grad_accum_steps"
         )
-    return start, done
-
-
-def _handover(saved: Saved, ledger: Ledger) -> Handover:
-    return Handover([name for name, _, _ in saved.sources], [size for _, size, _ in saved.sources], ledger)
+    if done and dealt.order != saved.dealt.order:
+        raise ValueError(
+            f"state was saved within a step whose batches were dealt as {saved.dealt.order or 'usual'!r}, "
+            f"and here it is {dealt.order or 'usual'!r}; save between steps to change that"
+        )
+    if dealt.span and saved.ledger.step > saved.dealt.first and dealt[1:] != saved.dealt[1:]:
+        raise _refusal(f"the global batch differs in the {dealt.span} that has begun")
+    return done
 
 
 def _other_sources(saved: Saved, stream: BlendStream) -> str:
     if (names := [name for name, _, _ in saved.sources]) != stream.names:
         return f"the sources are {names[:10]} in the state and {stream.names[:10]} here"
-    (name, size, _), (_, own, _) = next(
+    (name, size, digest), (_, own, own_digest) = next(
         each for each in zip(saved.sources, stream.described(), strict=True) if each[0] != each[1]
     )
+    if (cut := cuts.cut_in(digest)) != (own_cut := cuts.cut_in(own_digest)):
+        return f"source {name!r} is{cut or ' not cut'} in the state and{own_cut or ' not cut'} here"
     if size != own:
         return f"source {name!r} has {size:,} samples in the state and {own:,} here"
     return f"source {name!r} has other ids, exclusions, metric values, lengths or labels"

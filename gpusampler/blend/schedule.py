@@ -36,6 +36,56 @@ class StepSizes:
         i = bisect.bisect_right(self._changes, step, key=_STEP) - 1
         return self._before[i] + (step - self._changes[i][0]) * self._changes[i][1]
 
+    def room_at(self, step: int) -> int:
+        """Return the items that a step has room for."""
+        return self.at(step)[0]
+
+    def counted_from(self, step: int) -> StepSizes:
+        """Return the sizes for a run that starts, or is taken over, at a step."""
+        return self
+
+    def epoch_of(self, step: int) -> range | None:
+        """Return the steps of the exact epoch that holds a step, if epochs are exact."""
+        return None
+
+    def is_short(self, step: int) -> bool:
+        """Return whether a step is one of those that share what is left of an exact epoch."""
+        return False
+
+
+class EpochSizes(StepSizes):
+    """Epochs of exactly so many items. At 5 a step, epochs of 23 have the steps 5, 5, 5, 4, 4."""
+
+    def __init__(self, a_step: int, an_epoch: int, origin: int = 0) -> None:
+        self._a_step, self._an_epoch, self._origin = a_step, an_epoch, origin
+        self._steps = -(-an_epoch // a_step)
+        self._whole = max(self._steps - 2, 0) if an_epoch % a_step else self._steps
+        rest = an_epoch - self._whole * a_step
+        short = [rest - rest // 2, rest // 2] if self._steps > 1 else [rest]
+        super().__init__([(0, a_step), *enumerate(short if rest else [], self._whole)])
+
+    def at(self, step: int) -> tuple[int, int]:
+        epoch = self.epoch_of(step)
+        items, stop = super().at(step - epoch.start)
+        return items, NEVER if self._whole == self._steps else min(epoch.start + stop, epoch.stop)
+
+    def before(self, step: int) -> int:
+        epochs, within = divmod(step - self._origin, self._steps)
+        return epochs * self._an_epoch + super().before(within)
+
+    def room_at(self, step: int) -> int:
+        return self._a_step
+
+    def counted_from(self, step: int) -> EpochSizes:
+        return EpochSizes(self._a_step, self._an_epoch, step)
+
+    def is_short(self, step: int) -> bool:
+        return (step - self._origin) % self._steps >= self._whole
+
+    def epoch_of(self, step: int) -> range:
+        first = step - (step - self._origin) % self._steps
+        return range(first, first + self._steps)
+
 
 class BlendSchedule:
     """With no `changes` of weights, they follow the sources' sizes.
@@ -56,7 +106,7 @@ class BlendSchedule:
         self.members, self.sizes = members, sizes
         self._temperature, self._by_tokens = temperature, by_tokens
         whole = [each.everything.tokens if by_tokens else each.everything.lap_items for each in members]
-        self._changes = changes or [(0, tuple(whole))]
+        self.changes = changes or [(0, tuple(whole))]
         self._latest: tuple[int, list[int]] | None = None
         self.growing: dict[int, list[int]] = {}
         """The sources whose pools change at each step after the first."""
@@ -65,14 +115,12 @@ class BlendSchedule:
                 for step in each.steps:
                     if 0 < step < NEVER:
                         self.growing.setdefault(step, []).append(source)
-        self.reweighted = {step for step, _ in self._changes} | (self.growing.keys() if by_tokens else set())
+        self.reweighted = {step for step, _ in self.changes} | (self.growing.keys() if by_tokens else set())
         """The steps at which the weights of items may change."""
         self.events = sorted(self.reweighted | self.growing.keys())
         self._check(names, whole)
 
     def _check(self, names: Sequence[str], whole: list[int]) -> None:
-        if not any(whole):
-            raise ValueError("at least one source must keep a sample; found that all are empty")
         if len(self.reweighted) * len(names) > MAX_WEIGHTS:
             cause = " (under a token budget, each change of a pool is one)" if self._by_tokens else ""
             raise ValueError(
@@ -85,7 +133,7 @@ class BlendSchedule:
             filled = members.steps[0] if whole[source] else NEVER
             if not filled:
                 continue
-            for step, weights in itertools.takewhile(lambda change: change[0] < filled, self._changes):  # noqa: B023
+            for step, weights in itertools.takewhile(lambda change: change[0] < filled, self.changes):  # noqa: B023
                 if weights[source]:
                     cause = "its metrics admit no sample" if whole[source] else "it keeps no sample"
                     until = f" until step {filled}" if filled < NEVER else ""
@@ -96,9 +144,9 @@ class BlendSchedule:
 
     def weights(self, step: int) -> tuple[int, ...]:
         """Return the smallest ints that are in proportion to the sources' shares of a step's items."""
-        change = bisect.bisect_right(self._changes, step, key=_STEP) - 1
+        change = bisect.bisect_right(self.changes, step, key=_STEP) - 1
         if self._latest is None or self._latest[0] != change:
-            self._latest = change, _lowest(shares(self._changes[change][1], self._temperature))
+            self._latest = change, _lowest(shares(self.changes[change][1], self._temperature))
         weights = self._latest[1]
         if self._by_tokens:
             # A row's mean tokens are those of the current pool, or the past would depend on the future.

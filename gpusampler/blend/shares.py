@@ -19,22 +19,22 @@ from gpusampler.backends.base import Array
 from gpusampler.blend.interleave import HALF, LEAF, NODE_WORDS, ONE, fraction, from_left
 
 
-class Shares(NamedTuple):
+class SharePlace(NamedTuple):
     """The weights in force, the debts in units of 2^-64 from when they began, and the items since."""
 
     weights: tuple[int, ...]
     debts: tuple[int, ...]
     done: int = 0
 
-    def with_weights(self, weights: tuple[int, ...]) -> Shares:
+    def with_weights(self, weights: tuple[int, ...]) -> SharePlace:
         """Go on under these weights. If they are the same, nothing changes."""
         if weights == self.weights:
             return self
         if not self.done:
-            return Shares(weights, self.debts)
+            return SharePlace(weights, self.debts)
         due, total, counts = self.done * ONE, sum(self.weights), tree_of(self).counts(self.done)
         parts = zip(self.debts, self.weights, counts, strict=True)
-        return Shares(
+        return SharePlace(
             weights, tuple([debt + due * weight // total - count * ONE for debt, weight, count in parts])
         )
 
@@ -90,7 +90,7 @@ class ShareTree:
         return table, int(names[root]), int(before[root])
 
 
-def tree_of(shares: Shares) -> ShareTree:
+def tree_of(shares: SharePlace) -> ShareTree:
     return _tree(shares.weights, shares.debts)
 
 

@@ -1,8 +1,8 @@
-"""One source of a blend: its description, and the checks and thresholds that turn its arrays into members."""
+"""One source of a blend: the checks and thresholds that turn its arrays into members."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,75 +10,79 @@ from torch import Tensor
 
 from gpusampler.backends import Backend
 from gpusampler.backends import signatures as sig
-from gpusampler.blend.members import NEVER, Arranged, Keys, Members, arrange
+from gpusampler.blend.cuts import Cut, described
+from gpusampler.blend.lengths import CUT_THEM, has_fractions, read_lengths
+from gpusampler.blend.members import NEVER, Arranged, Keys, Members, arrange, own_copy
 from gpusampler.checks import Number
-from gpusampler.items.rule import MAX_TOKENS, Rule, TokenBudget
-from gpusampler.schedules import Change
+from gpusampler.items.base import Items, SourceOrder
 from gpusampler.streams.columns import Column, UserArray, refuse, summarize
-from gpusampler.streams.criteria import CRITERIA, MAX_STAGES, ByValue, Criterion, stages_of
+from gpusampler.streams.criteria import CRITERIA, MAX_STAGES, Criterion, stages_of
 from gpusampler.streams.sorting import flag_all_but, gather, keep_unflagged
 
-SHUFFLED, IN_ORDER = "shuffled", "in order"
-_NARROW = 2**16 - 1
 _MASKS = (0, 0), (0, 1), (1, 1)  # the least and the most of ints that are meant as bools
-
-
-class SourceOrder(NamedTuple):
-    """`style` is `SHUFFLED`, `IN_ORDER`, or the size and the window of blocks.
-
-    `by` names each metric's criterion, and `changes` are those of their difficulties, which never fall.
-    """
-
-    name: str
-    size: int
-    style: str | tuple[int, int] = SHUFFLED
-    ids: UserArray | None = None
-    exclude: UserArray | None = None
-    lengths: UserArray | None = None
-    labels: UserArray | None = None
-    metrics: Sequence[UserArray] = ()
-    by: Sequence[str] = ()
-    changes: Sequence[Change] = ()
-
-    @property
-    def arrays(self) -> list[UserArray]:
-        return [each for each in (self.ids, self.exclude, self.lengths, self.labels, *self.metrics) if each]
+_LOSS_TO_WARN_OF = 0.01
 
 
 class BoundSource(NamedTuple):
-    """What stays of a source's arrays. `sorted_by` is the lengths or the labels that its rule reads.
+    """What stays of a source beside its members and lengths.
 
-    `digest` recognises the arrays, and `largest` is each metric's largest value.
+    `digest` recognises its arrays, and `largest` is each metric's largest value.
     """
 
-    sorted_by: Keys | None = None
+    items: Items
     digest: str = ""
     largest: Sequence[Number] = ()
-    lengths: Keys | None = None
+    labels: Keys | None = None
+    lengths_digest: int = 0
+    cut: Cut | None = None
 
 
-def bind_source(backend: Backend, source: SourceOrder, rule: Rule | None) -> tuple[BoundSource, Arranged]:
-    """Check a source's arrays and arrange its members. Waits for the device."""
-    if not source.size or not (rule or source.arrays):
-        return BoundSource(), Arranged(Members.of_all(source.size))
-    kept, keys, digests = _kept(backend, source), None, []
-    if source.lengths and (kept is None or len(kept)):
-        kept, keys, digest = _lengths(backend, source.lengths, kept, rule)
-        digests.append(digest if isinstance(rule, TokenBudget) else 0)
-    if kept is not None and not len(kept):
-        return BoundSource(), Arranged(Members.of_all(0))
-    sorted_by = keys if isinstance(rule, TokenBudget) else None
-    if source.labels:
-        labels = Column.load(backend, source.labels, kept)
-        sorted_by = _own_copy(backend, labels, labels.least, labels.most)
-        digests.append(labels.digest)
+def any_fractions(backend: Backend, sources: Iterable[SourceOrder]) -> bool:
+    """Return whether a sample that some source keeps has a length that is not whole."""
+    return any(
+        has_fractions(backend, source.lengths, _kept(backend, source))
+        for source in sources
+        if source.size and isinstance(source.lengths, UserArray) and source.lengths.data.is_floating_point()
+    )
+
+
+def bind_source(
+    backend: Backend, source: SourceOrder, items: Items, unit: int
+) -> tuple[BoundSource, Arranged, Keys | None]:
+    """Check a source's arrays, arrange its members, and copy its lengths. Waits for the device."""
+    kept = _kept(backend, source) if source.size else None
+    lengths, labels, lost, of_lengths = None, None, 0.0, 0
+    if source.size and source.lengths is not None and (kept is None or len(kept)):
+        kept, lengths, of_lengths, lost = read_lengths(backend, source, kept, items, unit)
+    digests = [of_lengths] if items.reads == "lengths" else []
+    if not source.size or (kept is not None and not len(kept)):
+        return BoundSource(items), Arranged(Members.of_all(0), warnings=_losses(source, items, lost, 0)), None
+    if source.labels and items.reads == "labels":
+        column = Column.load(backend, source.labels.array, kept)
+        labels = own_copy(backend, column, column.least, column.most)
+        digests.append(column.digest)
     if kept is not None:
         digests.append(summarize(backend, sig.Values.unsigned(kept), len(kept))[2])
     metrics = [Column.load(backend, array, kept) for array in source.metrics]
     stages = _stages(backend, source, metrics) if metrics else None
     digest_text = " ".join(f"{each:016x}" for each in [*digests, *(m.digest for m in metrics)] if each)
-    bound = BoundSource(sorted_by, digest_text, [each.value_of(each.most) for each in metrics], keys)
-    return bound, arrange(backend, source.size, kept, stages, rule, sorted_by)
+    largest = [each.value_of(each.most) for each in metrics]
+    bound = BoundSource(items, digest_text + described(source.cut), largest, labels, of_lengths, source.cut)
+    own = arrange(backend, source.size, kept, stages, items, lengths if items.reads == "lengths" else labels)
+    warnings = [*own.warnings, *items.warnings(backend, source.name, kept)]
+    warnings += _losses(source, items, lost, own.members.everything.tokens)
+    if source.labels and items.reads != "labels":
+        warnings.append(f"the labels of source {source.name!r} have no effect without Grouped")
+    return bound, own._replace(warnings=warnings), lengths
+
+
+def _losses(source: SourceOrder, items: Items, lost: float, kept: int) -> list[str]:
+    if lost <= _LOSS_TO_WARN_OF * (lost + kept):
+        return []
+    return [
+        f'too_long="{items.too_long}" loses {lost / (lost + kept):.1%} of the tokens of source '
+        f"{source.name!r}. To train on them, {CUT_THEM}, or raise max_tokens"
+    ]
 
 
 def _kept(backend: Backend, source: SourceOrder) -> Tensor | None:
@@ -97,7 +101,7 @@ def _kept(backend: Backend, source: SourceOrder) -> Tensor | None:
     if source.exclude:
         excluded = _listed(backend, source.exclude, source.size)
         backend.launch(sig.SetFlags(dropped, sig.Ids.of(excluded), value=1), len(excluded))
-    return keep_unflagged(backend, dropped, listed if source.style == IN_ORDER else None)
+    return keep_unflagged(backend, dropped, listed if source.shuffle.style == sig.IN_ORDER else None)
 
 
 def _listed(backend: Backend, array: UserArray, size: int) -> Tensor:
@@ -118,56 +122,7 @@ def _listed(backend: Backend, array: UserArray, size: int) -> Tensor:
     if column.value_of(column.least) < 0 or column.value_of(column.most) >= size:
         ids = array.data.double()
         refuse(array, f"be from 0 to {size - 1}", (ids < 0) | (ids >= size))
-    return gather(backend, column.values._replace(kind=sig.SIGNED) if column.values.bias else column.values)
-
-
-def _lengths(
-    backend: Backend, array: UserArray, kept: Tensor | None, rule: Rule | None
-) -> tuple[Tensor | None, Keys | None, int]:
-    """Check the lengths of the kept samples.
-
-    Return those still kept, our copy of the lengths, and a digest.
-    """
-    column, mend = Column.load(backend, array, kept), "mend it, or leave the sample out with exclude"
-    if column.is_float:
-        data = column.values.data
-        ints = data.nan_to_num(0, 0, 0).long()
-        refuse(array, "be whole numbers", data != ints, kept, mend)
-        column = Column.load(backend, array._replace(data=ints), kept)
-    least, most = int(column.value_of(column.least)), int(column.value_of(column.most))
-    if least < 1:
-        refuse(array, "be at least 1", array.data.double() < 1, kept, mend)
-    longest = rule._longest if isinstance(rule, TokenBudget) else MAX_TOKENS
-    if most > longest:
-        if not isinstance(rule, TokenBudget):
-            refuse(array, "be at most 2^28", array.data.double() > longest, kept, mend)
-        elif rule.too_long == "error":
-            way_out = 'raise max_tokens, or pass too_long="drop" or "alone"'
-            refuse(
-                array, f"be at most {longest} to fit a batch", array.data.double() > longest, kept, way_out
-            )
-        elif rule.too_long == "drop":
-            too_long = backend.zeros(len(array.data), torch.int16)
-            ByValue(column).unlock(backend, too_long, [longest - column.values.bias])
-            kept = keep_unflagged(backend, too_long, kept)
-    return (
-        kept,
-        _own_copy(backend, column, -column.values.bias, min(most, longest) - column.values.bias),
-        column.digest,
-    )
-
-
-def _own_copy(backend: Backend, column: Column, least: int, most: int) -> Keys:
-    """Copy how far each key lies above `least`, cut off at `most`, in as few bytes as will do."""
-    values, n = column.values.of_ids(None), len(column.values.data)
-    if most - least <= _NARROW:
-        narrow = backend.empty(n, torch.int16)
-        backend.launch(sig.Digits(narrow, values, least, most - least, 0, 16), n)
-        return Keys(sig.Values.unsigned(narrow), 0, most - least)
-    keys = gather(backend, values).clamp_(least, most)
-    if most - least < 2**31:
-        return Keys(sig.Values.of(keys.sub_(least).int()), 0, most - least)
-    return Keys(sig.Values.of(keys), least, most)
+    return gather(backend, column.values.unbiased())
 
 
 def _stages(backend: Backend, source: SourceOrder, metrics: list[Column]) -> tuple[Tensor, list[int]]:

@@ -7,15 +7,16 @@ checksum has already refused all accidental damage.
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpusampler import checks
-from gpusampler.blend.laps import Carried, Laps, Merge, Pool, Remainder, Run
+from gpusampler.blend.laps import Carried, LapPlace, Marks, Merge, Pool, Remainder, Run
 from gpusampler.blend.ledger import Ledger, Setting
-from gpusampler.blend.shares import Shares
+from gpusampler.blend.shares import SharePlace
 from gpusampler.runtime import state as states
 from gpusampler.streams.base import MAX_POSITION
 
@@ -23,6 +24,19 @@ _CHECKED = (
     *("seed", "epoch", "position", "finished", "step", "batches_done", "grad_accum_steps", "earliest_step"),
     *("sources", "rule", "repeats", "start", "ledger", "setting"),
 )
+
+
+class Dealt(NamedTuple):
+    """How a step is dealt, beside what its ledger says. The default is the rotation of each step alone.
+
+    `order` is what decides the step's batches. It is one of the steps from `first` to before `stop`, which
+    belong together as an epoch or a stretch, if `span` names one.
+    """
+
+    order: str = ""
+    span: str = ""
+    first: int = 0
+    stop: int = 0
 
 
 class Saved(NamedTuple):
@@ -36,6 +50,8 @@ class Saved(NamedTuple):
     start: Ledger
     ledger: Ledger
     setting: Setting
+    dealt: Dealt
+    epoch: int
     done: int
     accumulation: int
 
@@ -50,6 +66,7 @@ def write(common: Mapping[str, Any], saved: Saved) -> dict[str, Any]:
     own_pools = [
         None if own == usual else own for own, usual in zip(setting.lap_pools, setting.pools, strict=True)
     ]
+    described = [setting.items, setting.weights, setting.pools, own_pools, setting.in_order]
     state = {
         **common,
         "step": saved.ledger.step,
@@ -58,8 +75,8 @@ def write(common: Mapping[str, Any], saved: Saved) -> dict[str, Any]:
         "earliest_step": start.step,
         "start": ledger_text(start) if start.position or start.step else "",
         "ledger": ledger_text(saved.ledger),
-        "setting": text([setting.items, setting.weights, setting.pools, own_pools, setting.in_order]),
-        "marks": [laps.carried.marks if laps.carried else "" for laps in start.laps],
+        "setting": text(described if saved.dealt == Dealt() else [*described, *saved.dealt]),
+        "marks": [laps.carried.marks.text if laps.carried else "" for laps in start.laps],
     }
     return {**state, "checksum": checksum(state)}
 
@@ -73,10 +90,15 @@ def ledger_text(ledger: Ledger) -> str:
     return text(ledger._replace(laps=[_plain(laps) for laps in ledger.laps]))
 
 
-def _plain(laps: Laps) -> Any:
+def _plain(laps: LapPlace) -> Any:
     if laps.remainder is None:
         return laps[:3]
-    return *laps[:3], _tree(laps.remainder), laps.admitted, laps.carried and laps.carried[1:]
+    return (
+        *laps[:3],
+        _tree(laps.remainder),
+        laps.admitted,
+        laps.carried and (laps.carried.marks.digest, laps.carried.growths),
+    )
 
 
 def _tree(remainder: Remainder) -> Any:
@@ -85,6 +107,7 @@ def _tree(remainder: Remainder) -> Any:
 
 
 def read(state: Mapping[str, Any]) -> Saved:
+    states.check_origin(state, "data")
     if states.field(state, "checksum") != checksum(state):
         raise ValueError("state is damaged, or has been edited: its checksum does not match")
     marks = states.field(state, "marks")
@@ -94,7 +117,7 @@ def read(state: Mapping[str, Any]) -> Saved:
         ]
         ledger = _ledger(state["ledger"], marks, len(sources))
         start = _ledger(state["start"], marks, len(sources)) if state["start"] else Ledger.fresh(len(sources))
-        items, weights, pools, own, in_order = json.loads(state["setting"])
+        items, weights, pools, own, in_order, *dealt = json.loads(state["setting"])
         pools = [_pool(each) for each in pools]
         own = [usual if each is None else _pool(each) for each, usual in zip(own, pools, strict=True)]
         setting = Setting(_count(items), _weights(weights, len(sources)), pools, own, in_order)
@@ -109,13 +132,15 @@ def read(state: Mapping[str, Any]) -> Saved:
         accumulation = checks.integer("grad_accum_steps", state["grad_accum_steps"], 1)
         done = checks.integer("batches_done", state["batches_done"], 0, accumulation - 1)
         return Saved(
-            checks.integer("seed", state["seed"], 0, 2**64 - 1),
-            sources,
-            start,
-            ledger,
-            setting,
-            done,
-            accumulation,
+            seed=checks.integer("seed", state["seed"], 0, 2**64 - 1),
+            sources=sources,
+            start=start,
+            ledger=ledger,
+            setting=setting,
+            dealt=Dealt(*map(str, dealt[:2]), *map(_count, dealt[2:])),  # type: ignore[arg-type]
+            epoch=_count(state["epoch"]) + checks.flag("finished", state["finished"]),
+            done=done,
+            accumulation=accumulation,
         )
     except (TypeError, ValueError, LookupError, RecursionError) as error:
         raise ValueError(f"state is damaged: {error}") from None
@@ -126,23 +151,24 @@ def _ledger(saved: str, marks: Sequence[str], sources: int) -> Ledger:
     debts = tuple(checks.integer("a debt", each, -(2**100), 2**100) for each in debts)
     if not len(debts) == len(laps) == len(marks) == sources or (done and not any(weights)):
         raise ValueError("its sources do not match")
-    shares = Shares(_weights(weights, sources), debts, _count(done))
+    shares = SharePlace(_weights(weights, sources), debts, _count(done))
     return Ledger(_count(step), _count(position), shares, list(map(_laps, laps, marks)), bool(entered))
 
 
-def _laps(saved: list[Any], marks: str) -> Laps:
+def _laps(saved: list[Any], marks: str) -> LapPlace:
     finished, shuffles, shown = (
         checks.integer("a count", each, 0, 2**63 if i < 2 else None) for i, each in enumerate(saved[:3])
     )
     if len(saved) == 3:
-        return Laps(finished, shuffles, shown)
+        return LapPlace(finished, shuffles, shown)
     tree, admitted, own = saved[3:]
     carried = None
     if own is not None:
         growths = tuple((_count(step), _count(size)) for step, size in own[1])
-        if not isinstance(marks, str) or (carried := Carried.of(marks, growths)).digest != own[0]:
+        carried = Carried(Marks(base64.b64decode(marks, validate=True)), growths)
+        if carried.marks.digest != own[0]:
             raise ValueError("its marks are not those that were saved")
-    return Laps(finished, shuffles, shown, _remainder(tree), _pool(admitted), carried)
+    return LapPlace(finished, shuffles, shown, _remainder(tree), _pool(admitted), carried)
 
 
 def _remainder(saved: list[Any]) -> Remainder:

@@ -1,43 +1,38 @@
-"""The phases of sources as the table of `Laps` in `kernels/blend.h`."""
+"""The phases of sources as the `LapTable` of `kernels/blend.h`."""
 
 from __future__ import annotations
 
 import array
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
-from gpusampler.blend.history import LapPhase
+from gpusampler.blend.history import History, LapPhase
 from gpusampler.blend.interleave import HALF, LEAF
-from gpusampler.blend.laps import Merge, Run
-from gpusampler.blend.source import IN_ORDER, SHUFFLED
+from gpusampler.blend.laps import LapPlace, Merge, Run
 from gpusampler.streams.base import Purpose
 
-_STYLES = {SHUFFLED: sig.SHUFFLED, IN_ORDER: sig.IN_ORDER}
+_BETWEEN_LAPS = LapPlace()
+
+
+def name_key(name: str) -> int:
+    """Return the number by which a source's name keys its shuffles."""
+    return int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:7], "little")
 
 
 class LapTables:
-    """Knows each source's name, which keys its shuffles, its style and its base."""
+    """Knows the key of each source's name, the style of its items, and its first index."""
 
     def __init__(
-        self, names: Sequence[str], styles: Sequence[str | tuple[int, int]], bases: Sequence[int]
+        self, names: Sequence[int], styles: Sequence[int | tuple[int, ...]], bases: Sequence[int]
     ) -> None:
-        digests = (hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:7] for name in names)
-        domain = Purpose.ITEM.domain()
-        self._domains = [domain | int.from_bytes(digest, "little") for digest in digests]
-        self._styles, self._bases = styles, bases
+        self._names, self._styles, self._bases = names, styles, bases
 
-    def build(
-        self,
-        sources: Sequence[int],
-        phases: Iterable[Sequence[LapPhase]],
-        usual: Mapping[int, int],
-        carried: Mapping[int, int],
-    ) -> Array:
-        """Return the table for some sources, given the address of each one's first item in both stores."""
+    def build(self, history: History, sources: Sequence[int], phases: Iterable[Sequence[LapPhase]]) -> Array:
+        domain = Purpose.ITEM.domain()
         words = [0] * (sig.SOURCE_WORDS * len(sources))
         placed: dict[int, int] = {}
 
@@ -57,23 +52,21 @@ class LapTables:
             return placed[id(part)]
 
         for number, (source, own) in enumerate(zip(sources, phases, strict=True)):
-            base, address = self._bases[source], usual.get(source, 0)
+            base, address = self._bases[source], history.members_of(source, _BETWEEN_LAPS).first_item
             rows: list[int] = []
             for _, given, laps, pool in own:
                 size = root = done = 0
                 if (remainder := laps.remainder) and (size := remainder.size):
-                    root = place(remainder.whole, carried.get(source, 0) if laps.carried else address, base)
+                    root = place(remainder.whole, history.members_of(source, laps).first_item, base)
                     done = remainder.done
                 rows += given, size, root, done, LEAF | len(words), sig.MASK // (pool.lap_items or 1)
                 words += address + pool.lap_first, pool.lap_items, laps.shuffles, base
             style = self._styles[source]
-            if isinstance(style, tuple):
-                code = len(words)
-                words += *sig.Divisor.of(style[0]), *sig.Divisor.of(style[1])
-            else:
-                code = _STYLES[style]
+            if not isinstance(style, int):  # The kernel finds such words by their place.
+                words += style
+                style = len(words) - len(style)
             at = sig.SOURCE_WORDS * number
-            words[at : at + sig.SOURCE_WORDS] = len(words), len(own) - 1, self._domains[source], code
+            words[at : at + sig.SOURCE_WORDS] = len(words), len(own) - 1, domain | self._names[source], style
             words += rows
             words.append(sig.MASK)
         return np.frombuffer(array.array("Q", words), np.uint64)

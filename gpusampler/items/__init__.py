@@ -1,1 +1,1 @@
-"""Batch rules: each turns a histogram of samples into rows, and knows nothing of blends or ranks."""
+"""The kinds of items that a blend can count, one a file. None knows of blends, laps or ranks."""

@@ -15,8 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpusampler import checks
 from gpusampler.backends.base import Array
-from gpusampler.items.rule import RowPlan, TokenBudget
+from gpusampler.items.base import Histogram, Items
+from gpusampler.items.budget import BudgetRows, TokenBudget
+from gpusampler.items.rows import Patterns, running
+from gpusampler.schedules import Discrete
 
 _FILLS = (998, 995)  # in thousandths: the first that dealing reaches is taken
 _DEALING_MAY_COST = 250  # one row in this many, over best fit
@@ -26,19 +30,47 @@ _FEW_A_LENGTH = 8  # with fewer samples of each length, laps would hardly differ
 
 @dataclass(frozen=True)
 class Packed(TokenBudget):
-    """A batch is samples whose `lengths` add up to at most `max_tokens`, for a collator that does not pad.
+    """A row is samples whose `lengths` add up to at most `max_tokens`, for a collator that does not pad.
 
     Args:
-        max_samples: The most samples in a batch.
+        rows: The rows in a batch, one after another in one flat list. A `Discrete` of ints is a warm-up.
+        mix_lengths: Keep long and short samples together in every row, even where that fills rows less.
+        max_samples: The most samples in a row.
         too_long: What to do with a sample that does not fit: `"error"`, `"drop"`, or `"alone"`, which gives
-            it a batch of its own for the collator to cut.
+            it a row of its own for the collator to cut.
     """
 
     _: KW_ONLY
     max_samples: int | None = None
     too_long: str = "error"
+    rows: int | Discrete = 1
+    mix_lengths: bool = False
 
-    def _plan(self, values: Array, counts: Array) -> RowPlan:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["mix_lengths"] = checks.flag("mix_lengths", self.mix_lengths)
+        if not isinstance(self.rows, Discrete):
+            vars(self)["rows"] = checks.integer("rows", self.rows, 1, 2**28)
+        for _, rows in self.rows._changes() if isinstance(self.rows, Discrete) else ():
+            checks.integer("rows", rows, 1, 2**28)
+
+    def _rows(self, unit: int) -> Items:
+        return PackedRows(self, unit)
+
+    @property
+    def _items_a_batch(self) -> int | Discrete:
+        return self.rows
+
+
+class PackedRows(BudgetRows):
+    """With a budget of 10, the lengths 7, 6, 3, 2, 1, 1 make the rows 7, 2, 1 and 6, 3, 1."""
+
+    def __init__(self, rule: Packed, unit: int) -> None:
+        super().__init__(rule, unit, "Packed", *["mix_lengths"] * rule.mix_lengths)
+        self._always_deals = rule.mix_lengths
+
+    def patterns(self, histogram: Histogram) -> Patterns:
+        values, counts = histogram
         coarser = _coarser(_Groups(values[::-1], counts[::-1]))
         groups = next(each for each in coarser if len(each.lengths) <= _MOST_LENGTHS)
         packing = self._pack(groups)
@@ -48,15 +80,12 @@ class Packed(TokenBudget):
             fitting = [each for each in coarser if self._rows_at(each, _FILLS[0]) <= rows]
             for each in fitting[:-3:-1]:
                 if 2 * len(each.lengths) <= len(groups.lengths) and (dealt := self._deal(each, rows)):
-                    return dealt.plan(each)
-        return packing.plan(groups)
-
-    def _identity(self) -> str:
-        return f"Packed({self.max_tokens}, {self._most_samples})"
+                    return dealt.patterns(each)
+        return packing.patterns(groups)
 
     def _rows_at(self, groups: _Groups, fill: int) -> int:
-        by_tokens = -(-1000 * int(groups.lengths @ groups.counts) // (fill * self.max_tokens))
-        return max(by_tokens, -(-int(groups.counts.sum()) // self._most_samples))
+        by_tokens = -(-1000 * int(groups.lengths @ groups.counts) // (fill * self.budget))
+        return max(by_tokens, -(-int(groups.counts.sum()) // self.most_samples))
 
     def _pack(self, groups: _Groups) -> _Packing:
         fewest = self._rows_at(groups, 1000)
@@ -65,6 +94,8 @@ class Packed(TokenBudget):
         for rows in tried:
             if dealt := self._deal(groups, rows):
                 return dealt
+        if self._always_deals:
+            return self._deal_to_fewest(groups, tried[-1])
         best = self._best_fit(groups)
         fewest = int(best.rows.sum())
         for rows in sorted({fewest, fewest + fewest // _DEALING_MAY_COST}):
@@ -72,10 +103,21 @@ class Packed(TokenBudget):
                 return dealt
         return best
 
+    def _deal_to_fewest(self, groups: _Groups, too_few: int) -> _Packing:
+        """Search for a number of rows that dealing fits, to within one part in `_DEALING_MAY_COST`."""
+        total, more = int(groups.counts.sum()), too_few // _DEALING_MAY_COST + 1
+        while not (best := self._deal(groups, enough := min(too_few + more, total))):
+            too_few, more = enough, 2 * more
+        while enough - too_few > too_few // _DEALING_MAY_COST + 1:
+            rows = (too_few + enough) // 2
+            dealt = self._deal(groups, rows)
+            too_few, enough, best = (too_few, rows, dealt) if dealt else (rows, enough, best)
+        return best
+
     def _deal(self, groups: _Groups, count: int) -> _Packing | None:
         """Deal to `count` rows, in rounds of one sample for each of the emptiest; None if they overflow."""
         ends, dealt, made = groups.counts.cumsum(), 0, 0
-        total, most, rounds = int(ends[-1]), self._most_samples, []
+        total, most, rounds = int(ends[-1]), self.most_samples, []
         patterns = np.array([[0], [count], [0], [-1]], np.int64)  # load, rows, samples and last addition
         while dealt < total and count <= total:
             patterns = patterns[:, np.argsort(patterns[0] + (patterns[2] >= most) * 2**40, kind="stable")]
@@ -102,7 +144,7 @@ class Packed(TokenBudget):
             given[0] += groups.lengths[group] * each
             given[2] += each
             given[3] = made + np.arange(len(group))
-            if given[0].max() > self.max_tokens:
+            if given[0].max() > self.budget:
                 return None
             patterns = np.concatenate([pieces, patterns[:, served:]], axis=1)
             dealt, made = dealt + width * each, made + len(group)
@@ -110,8 +152,8 @@ class Packed(TokenBudget):
 
     def _best_fit(self, groups: _Groups) -> _Packing:
         """Put each sample, longest first, into the fullest row that has room for it."""
-        most = self._most_samples
-        patterns = [(self.max_tokens, -1, 0, 2**62)]  # room, last addition, samples and rows; ascending
+        most = self.most_samples
+        patterns = [(self.budget, -1, 0, 2**62)]  # room, last addition, samples and rows; ascending
         additions: list[tuple[int, int, int]] = []
         for group, (length, left) in enumerate(
             zip(groups.lengths.tolist(), groups.counts.tolist(), strict=True)
@@ -159,21 +201,23 @@ class _Packing(NamedTuple):
     group: Array
     count: Array  # type: ignore[assignment]
 
-    def plan(self, groups: _Groups) -> RowPlan:
+    def patterns(self, groups: _Groups) -> Patterns:
         pattern, addition, owners, chains = np.arange(len(self.rows)), self.last, [], []
         while len(pattern):
             owners.append(pattern)
             chains.append(addition)
             addition = self.before[addition]
-            pattern, addition = pattern[addition >= 0], addition[addition >= 0]
-        owner = np.concatenate(owners[::-1])
-        by_pattern = np.argsort(owner, kind="stable")
-        owner, addition = owner[by_pattern], np.concatenate(chains[::-1])[by_pattern]
-        group, count = self.group[addition], self.count[addition]
+            if addition.min() < 0:
+                pattern, addition = pattern[addition >= 0], addition[addition >= 0]
+        entries = np.bincount(np.concatenate(owners))
+        ends, addition = entries.cumsum(), np.empty(sum(map(len, chains)), np.int64)
+        for back, (pattern, chain) in enumerate(zip(owners, chains, strict=True), 1):
+            addition[ends[pattern] - back] = chain
+        group, count = self.group.astype(np.uint16)[addition], self.count[addition]
         # The entries of a group take its members one after another.
-        ends, by_group = groups.counts.cumsum(), np.argsort(group, kind="stable")
-        used, first = (self.rows[owner] * count)[by_group], np.empty_like(count)
-        first[by_group] = used.cumsum() - used - (ends - groups.counts)[group[by_group]]
-        return RowPlan(
-            self.rows, np.bincount(owner), (ends[-1] - ends)[group], groups.counts[group], first, count
+        by_group, first = np.argsort(group, kind="stable"), np.empty_like(count)
+        used = (np.repeat(self.rows, entries) * count)[by_group]
+        first[by_group] = used.cumsum() - used - np.repeat(running(groups.counts)[:-1], np.bincount(group))
+        return Patterns(
+            self.rows, entries, running(groups.counts[::-1]), len(groups.counts) - 1 - group, first, count
         )

@@ -9,7 +9,9 @@ import numpy as np
 
 from gpusampler import checks
 from gpusampler.backends.base import Array
-from gpusampler.items.rule import RowPlan, TokenBudget
+from gpusampler.items.base import Histogram, Items
+from gpusampler.items.budget import BudgetRows, TokenBudget
+from gpusampler.items.rows import Patterns
 
 _SPREAD = 16  # a bucket's lengths differ by about one part in this many, at most
 _FEWEST_ROWS = 2  # in a bucket, so that every lap can give a sample other neighbours
@@ -33,36 +35,46 @@ class Padded(TokenBudget):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        vars(self)["multiple_of"] = checks.integer("multiple_of", self.multiple_of, 1, self.max_tokens)
+        most = max(int(self.max_tokens), 1)
+        vars(self)["multiple_of"] = checks.integer("multiple_of", self.multiple_of, 1, most)
 
-    @property
-    def _longest(self) -> int:
-        return self._longest_for(1)
+    def _rows(self, unit: int) -> Items:
+        return PaddedRows(self, unit)
+
+
+class PaddedRows(BudgetRows):
+    """With a budget of 12, the lengths 6, 6, 5, 5, 3, 3, 2, 2 make two rows of two and one of four."""
+
+    def __init__(self, rule: Padded, unit: int) -> None:
+        self._multiple = rule.multiple_of * unit if rule.multiple_of > 1 else 1
+        super().__init__(rule, unit, "Padded", self._multiple)
+        self.longest = self._longest_for(1)
+
+    def padded(self, lengths: Array) -> Array:
+        return np.asarray(-(-lengths // self._multiple) * self._multiple)
 
     def _longest_for(self, samples: int) -> int:
-        return self.max_tokens // samples // self.multiple_of * self.multiple_of
+        return self.budget // samples // self._multiple * self._multiple
 
-    def _plan(self, values: Array, counts: Array) -> RowPlan:
+    def patterns(self, histogram: Histogram) -> Patterns:
         """From the longest sample down, cut off buckets that are whole rows of one size."""
-        lengths, starts = values.tolist(), [0, *counts.cumsum().tolist()]
-        patterns, top = [], starts[-1]
-        while top:
+        lengths, starts = histogram.values.tolist(), [0, *histogram.counts.cumsum().tolist()]
+        patterns, tops = [], [starts[-1]]
+        while top := tops[-1]:
             longest = lengths[bisect.bisect_left(starts, top) - 1]
-            padded = -(-longest // self.multiple_of) * self.multiple_of
-            size = min(self.max_tokens // padded, self._most_samples)
+            padded = -(-longest // self._multiple) * self._multiple
+            size = min(self.budget // padded, self.most_samples)
             # Shorter samples belong in a later bucket if more of them fit a row, or if they would waste much.
-            shortest = min(longest - longest // _SPREAD, padded - self.multiple_of + 1)
-            if size < self._most_samples:
+            shortest = min(longest - longest // _SPREAD, padded - self._multiple + 1)
+            if size < self.most_samples:
                 shortest = max(shortest, self._longest_for(size + 1) + 1)
             alike = top - starts[bisect.bisect_left(lengths, shortest)]
             members = min(max(-(-alike // size), _FEWEST_ROWS) * size, top)
-            top -= members
+            tops.append(top - members)
             rows, rest = divmod(members, size)
             if rows:
-                patterns.append((rows, 1, top, members, 0, size))
+                patterns.append((rows, len(tops), 0, size))
             if rest:
-                patterns.append((1, 1, top, members, members - rest, rest))
-        return RowPlan(*np.array(patterns, np.int64).T)
-
-    def _identity(self) -> str:
-        return f"Padded({self.max_tokens}, {self._most_samples}, {self.multiple_of})"
+                patterns.append((1, len(tops), members - rest, rest))
+        rows, bucket, first, count = np.array(patterns, np.int64).T
+        return Patterns(rows, np.ones_like(rows), np.array(tops[::-1]), len(tops) - bucket, first, count)

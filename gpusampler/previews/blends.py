@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from gpusampler.backends.base import Array
-from gpusampler.blend.forecast import Forecast
 from gpusampler.previews import plots, text
+from gpusampler.previews.blend_forecast import OFFERED, Forecast
 from gpusampler.previews.text import plural
 
 _HEAVY = 4  # laps for each of the run's epochs
 _COLUMNS = 5
+_DEALS = ["as it is", *(f"balance={steps}" for steps in OFFERED)]
 _SHOWN = len(plots.COLOURS)
 
 
@@ -45,6 +46,8 @@ def report(run: Forecast) -> str:
     if run.tokens is not None:
         tokens = np.add.reduceat(run.tokens, at[:-1])
         table += rows("Batches", ["fill", "padding"], _fill_and_padding(tokens), text.percent)
+    if run.work is not None:
+        table += rows("Ranks wait", _DEALS, _waits(np.add.reduceat(run.work, at[:-1])), text.percent)
     header = ["From step", *(f"{step:,}" for step in steps[:-1])]
     warned = list(warnings(run))
     if len(warned) > _SHOWN:
@@ -55,10 +58,11 @@ def report(run: Forecast) -> str:
 def figure(run: Forecast) -> Any:
     from matplotlib.figure import Figure
 
-    budget = run.tokens is not None
-    figure: Any = Figure(figsize=(10, 6 if budget else 3.6), layout="constrained")
+    panels = 3 + (run.tokens is not None) + (run.work is not None)
+    figure: Any = Figure(figsize=(10, 6 if panels > 3 else 3.6), layout="constrained")
     figure.suptitle(_headline(run), fontsize=11, linespacing=1.4)
-    shares, laps, pools, *rest = figure.subplots(*((2, 2) if budget else (1, 3))).flat
+    grid = (1, 3) if panels == 3 else (2, -(-panels // 2))
+    shares, laps, pools, *rest = (figure.add_subplot(*grid, number + 1) for number in range(panels))
     (shown, names), steps, lines = _largest(run), run.steps, []
     percents = 100 * _shares(run, np.arange(len(steps)), shown).T
     for values, colour, source in itertools.zip_longest(percents, plots.COLOURS[: len(shown)], shown):
@@ -71,13 +75,16 @@ def figure(run: Forecast) -> Any:
     laps.set(title="Laps", ylabel="laps")
     pools.set(title="Pool size", ylabel="samples")
     plots.count_ticks(pools.yaxis)
-    if run.tokens is not None:
-        for values, name, style in zip(
-            _fill_and_padding(run.tokens).T, ("fill", "padding"), "-:", strict=True
-        ):
-            rest[0].stairs(100 * values, steps, baseline=None, color="#444444", linestyle=style, label=name)
-        rest[0].set(title="Batches", ylabel="%")
-        rest[0].legend(loc="center right")
+    for title, labels, values in (
+        ("Ranks wait", _DEALS, None if run.work is None else _waits(run.work)),
+        ("Batches", ["fill", "padding"], None if run.tokens is None else _fill_and_padding(run.tokens)),
+    ):
+        if values is not None:
+            axes = rest.pop()
+            for line, name, style in zip(values.T, labels, ("-", ":", "--"), strict=False):
+                axes.stairs(100 * line, steps, baseline=None, color="#444444", linestyle=style, label=name)
+            axes.set(title=title, ylabel="%")
+            axes.legend(loc="center right")
     for axes in figure.axes:
         plots.step_axis(axes, steps[0], steps[-1])
         axes.set_ylim(-0.02 * axes.dataLim.ymax, 1.05 * axes.dataLim.ymax or 1)
@@ -89,10 +96,18 @@ def _headline(run: Forecast) -> str:
         f"{plural(len(run.names), 'source')}, {plural(sum(run.samples), 'sample')}, "
         f"steps {run.steps[0]:,} to {run.steps[-1] - 1:,}: {text.views(run.views)} views a sample on average"
     )
-    if run.tokens is None:
-        return headline
-    fill, padding = map(text.percent, _fill_and_padding(run.tokens.sum(0)))
-    return f"{headline}\nReal tokens fill {fill} of the budget, and {padding} of a batch is padding"
+    if run.tokens is not None:
+        fill, padding = map(text.percent, _fill_and_padding(run.tokens.sum(0)))
+        headline += f"\nReal tokens fill {fill} of the budget, and {padding} of a batch is padding"
+    if run.work is not None:
+        own, *offered = map(text.percent, _waits(run.work.sum(0)))
+        others = ", and ".join(f"{wait} with {name}" for wait, name in zip(offered, _DEALS[1:], strict=True))
+        headline += f"\nRanks wait for the slowest {own} of the time; it would be {others}"
+    return headline
+
+
+def _waits(work: Array) -> Array:
+    return 1 - work[..., 1] / work[..., 0]
 
 
 def _largest(run: Forecast) -> tuple[list[int], list[str]]:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gpusampler import checks
 from gpusampler.arrays import as_vector
-from gpusampler.blend.forecast import Forecast
 from gpusampler.previews import blends, plots, text
+from gpusampler.previews.blend_forecast import Forecast, forecast
 from gpusampler.previews.exposure import Exposure, exposure_of, spans_of
 from gpusampler.previews.forecast import CurriculumForecast
 from gpusampler.previews.profiles import Curve, Profile, changes_in, on_host, steps_needed
@@ -99,7 +99,7 @@ def preview(
         given = any(each is not None for each in (batch_size, steps_per_epoch, weights, world_size))
         if given or (grad_accum_steps, unseen_first, seed) != (1, False, 0):
             raise TypeError("the preview of a DataSampler takes only steps; give the rest to the sampler")
-        return Preview(metrics._forecast(steps))
+        return Preview(forecast(metrics, steps))
     if isinstance(metrics, CurriculumSampler):
         raise TypeError(
             "metrics must be a Metric or a dict of them; found a CurriculumSampler, which keeps no metric "

@@ -6,19 +6,22 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from gpusampler import checks
-from gpusampler.blend import reports, resume, takeover
-from gpusampler.blend import state as data_state
-from gpusampler.blend.forecast import Forecast, forecast
+from gpusampler.backends import signatures as sig
+from gpusampler.blend import resume, takeover
+from gpusampler.blend import state as blend_state
+from gpusampler.blend.ledger import Ledger
+from gpusampler.blend.state import Saved
 from gpusampler.blend.stream import BlendOrder, BlendStream
 from gpusampler.checks import Number
-from gpusampler.items.grouped import Grouped
-from gpusampler.items.rule import Rule
+from gpusampler.deals.rotated import Seats
+from gpusampler.deals.spread import Spread
+from gpusampler.items.base import Rule
 from gpusampler.runtime import state as states
 from gpusampler.runtime.control import Control
 from gpusampler.runtime.cursor import Place
@@ -28,8 +31,18 @@ from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.readahead import Block, Items, read_ahead
 from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.samplers import data_arguments as arguments
+from gpusampler.samplers import data_questions as questions
+from gpusampler.samplers import data_warnings
+from gpusampler.samplers.metrics import describe
 from gpusampler.schedules import Discrete, abridged
 from gpusampler.streams.base import MAX_POSITION
+
+
+class _Start(NamedTuple):
+    """Where a run begins. Its epoch e begins at step `e * steps_per_epoch + shift`."""
+
+    ledger: Ledger
+    shift: int = 0
 
 
 class DataSampler(SteppedSampler):
@@ -49,6 +62,10 @@ class DataSampler(SteppedSampler):
         grad_accum_steps: The batches that a rank takes in one step.
         steps_per_epoch: Where passes end, and nothing else. By default an epoch is as long as all the
             sources.
+        split_batches: `batch_size` is that of all ranks together, and each takes an equal slice.
+        exact_epochs: Each epoch shows every kept sample once, and its last two steps share what is left.
+        balance: Sort the items of each stretch of so many steps by cost, so that ranks finish together.
+            With 1, every step keeps its samples.
         rank, world_size, group: Both numbers, or the data-parallel group. By default they come from
             `torch.distributed`, or else from `RANK` and `WORLD_SIZE`.
         seed: From 0 to 2^64 - 1, and equal on all ranks.
@@ -57,6 +74,7 @@ class DataSampler(SteppedSampler):
 
     _kind = "data"
     _placement: Placement[BlendStream]
+    _warns = True
 
     def __init__(
         self,
@@ -68,61 +86,123 @@ class DataSampler(SteppedSampler):
         repeats: int = 1,
         grad_accum_steps: int = 1,
         steps_per_epoch: int | None = None,
+        split_batches: bool = False,
+        exact_epochs: bool = False,
+        balance: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
         seed: int = 0,
         device: Device = None,
     ) -> None:
-        rule = self._rule = batch_size if isinstance(batch_size, Rule) else None
+        rule = arguments.rule_of(batch_size)
         listed, ranks = arguments.source_list(sources, rule), Ranks.find(rank, world_size, group)
-        repeats = self._repeats = checks.integer("repeats", repeats, 1)
-        batches = arguments.batch_changes(batch_size, repeats, grad_accum_steps, ranks)
-        order = BlendOrder(
-            listed.names,
-            listed.sizes,
-            {i: arguments.source_order(each, listed.names[i], rule) for i, each in listed.detailed.items()},
-            arguments.weight_changes(weights, listed),
+        orders = {i: source._order(listed.names[i]) for i, source in listed.detailed.items()}
+        repeats, temperature = (
+            checks.integer("repeats", repeats, 1),
             checks.positive("temperature", temperature),
-            [(step, batch.size // repeats) for step, batch in batches],
-            repeats,
-            rule,
+        )
+        split, exact = checks.flag("split_batches", split_batches), checks.flag("exact_epochs", exact_epochs)
+        used = {
+            "weights": weights is not None,
+            "temperature": temperature != 1,
+            "metrics": any(order.metrics for order in orders.values()),
+            "shuffle=False": any(order.shuffle.style == sig.IN_ORDER for order in orders.values()),
+            "repeats": repeats > 1,
+            "a ramp": callable(rule._items_a_batch),
+            "steps_per_epoch": steps_per_epoch is not None,
+            "split_batches": split,
+            "exact_epochs": exact,
+            "balance": balance is not None,
+        }
+        arguments.refuse_clashes(rule, used)
+        changes = arguments.weight_changes(weights, listed)
+        deal, step_items = arguments.layout(rule, repeats, grad_accum_steps, ranks, split=split)
+        if balance is not None:
+            balance = checks.integer("balance", balance, 1)
+            deal, orders = arguments.balanced(deal, balance, listed, orders, changes, step_items)
+        self._deal = Spread(deal.world_size, deal.accumulation, deal, self._warns) if exact else deal
+        order = BlendOrder(
+            listed.names, listed.sizes, orders, changes, temperature, step_items, repeats, rule, exact
         )
         self._placement = Placement(device, order)
-        self._token_budget, self._pads = getattr(rule, "max_tokens", None), hasattr(rule, "multiple_of")
-        self._source_names = listed.names
-        self._dataset_lengths = listed.datasets
+        self._rule, self._repeats, self._step_items = rule, repeats, step_items
+        self._dataset_lengths, self._source_names, self._source_sizes = (
+            listed.datasets,
+            listed.names,
+            listed.sizes,
+        )
         self._curricula = {
             i: (list(s._metrics), s._timeline) for i, s in listed.detailed.items() if s._timeline
         }
-        self._batch, self._ramps = batches[0][1], len(batches) > 1
-        self._future = order.weights, float(order.temperature), order.step_items
+        self._taken_over: tuple[str, _Start] | None = None  # the old run's fingerprint, and what came of it
         with self._placement.using(first_use=False) as stream:
-            self._n, self._start = stream.bases[-1], stream.origin
-            self._source_sizes = stream.sizes
-            self._digests = [source.digest for source in stream.sources]
+            self._n, self._start = stream.bases[-1], _Start(stream.history.start)
+            self._digests, items = [source.digest for source in stream.sources], stream.items
             pools = [members.everything for members in stream.schedule.members]
-            doubts = arguments.doubts(listed, stream)
-        self._taken_over: resume.TakenOver | None = None
-        self._samples_an_item = max(-(-pool.shown // (pool.lap_items or 1)) for pool in pools) if rule else 1
-        steps = self._batch.steps_per_epoch(
-            steps_per_epoch, repeats * sum([pool.lap_items for pool in pools])
-        )
-        super().__init__(ranks, seed, steps, self._batch.accumulation, 1)
-        self._last_epoch = max(0, MAX_POSITION // (steps * max(batch.size for _, batch in batches)) - 1)
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=2)
+            self._samples_an_item = (
+                max([-(-x.shown // (x.lap_items or 1)) for x in pools]) if items.reads else 1
+            )
+            self._pads = items.padded(np.ones(0)) is not None
+            if items.budget and stream.unit == 1:
+                self._token_budget = items.budget * max(size for _, size in step_items) // deal.batches
+            slots = GlobalBatch(step_items[0][1] * repeats, accumulation=1, rank=0, world_size=1)
+            steps = slots.steps_per_epoch(steps_per_epoch, repeats * sum([pool.lap_items for pool in pools]))
+            found = [
+                *data_warnings.about_sources(listed, stream),
+                *data_warnings.about_batches(stream, self._deal),
+            ]
+            if not any(
+                used[each]
+                for each in ("weights", "temperature", "metrics", "steps_per_epoch", "exact_epochs")
+            ):
+                can_be_exact = "exact_epochs" not in rule._refuses and not (
+                    used["repeats"] or used["a ramp"] or split
+                )
+                found += data_warnings.about_the_epoch(stream, steps, can_be_exact)
+        super().__init__(ranks, seed, steps, deal.accumulation, 1)
+        self._last_epoch = max(0, MAX_POSITION // (steps * repeats * max(size for _, size in step_items)) - 1)
+        self._arguments = {
+            "weights": abridged(str([(step, list(map(float, row))) for step, row in changes])),
+            "temperature": float(temperature),
+            "batch_size": abridged(str([deal.accumulation, step_items])),
+            "shuffle": abridged(str([(i, x.shuffle.order) for i, x in orders.items() if x.shuffle.style])),
+            "metrics and their schedules": abridged(
+                str([(i, describe(*each)) for i, s in listed.detailed.items() for each in s._metrics.items()])
+            ),
+            "steps_per_epoch": steps,
+            "split_batches": split,
+            "exact_epochs": exact,
+            "balance": balance,
+        }
+        self._warn(found)
 
     @property
     def batch_size(self) -> int | None:
         """The samples in one rank's batch, or None if that varies."""
-        if isinstance(self._rule, Grouped):
-            return self._rule.size * self._rule.groups
-        return None if self._rule or self._ramps else self._batch.batch_size
+        sizes = self._rule._samples_an_item
+        if len(sizes) != 1 or len(self._step_items) > 1 or self._arguments["exact_epochs"]:
+            return None
+        return self._step_items[0][1] * self._repeats * min(sizes) // self._deal.batches
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. The epoch of a loaded state goes on where it stopped."""
+        before = self.step
+        super().set_epoch(epoch)
+        if self._taken_over and before == self._start.ledger.step != (
+            now := self._step_at(self._cursor.selected())
+        ):
+            self._warn(
+                [
+                    f"set_epoch({epoch}) goes to step {now}, but this sampler took over at step {before}, "
+                    f"where its epochs of {self._steps_per_epoch} steps are not the old one's. Count epochs "
+                    "on from sampler.epoch, or keep the old steps_per_epoch"
+                ]
+            )
 
     def seek(self, step: int) -> None:
         """Go to a step, counted from 0 across epochs. Nothing before it is drawn."""
-        self._seek(self._reachable("step", step))
+        self._seek(self._reachable("step", step) - self._start.shift)
 
     def continue_from(self, old: Any, step: int | None = None, skip: int = 0) -> DataSampler:
         """Take over a run from another `DataSampler`, whatever differs between the two, and return this one.
@@ -139,25 +219,27 @@ class DataSampler(SteppedSampler):
         skip = checks.integer("skip", skip, 0)
         with contextlib.ExitStack() as lent:
             if isinstance(old, Mapping):
-                saved, old_stream = resume.read(old), None
+                saved, old_stream = blend_state.read(old), None
             else:
                 source, place = _sampler_and_place(old)
                 old_stream = lent.enter_context(source._using(first_use=False))
                 saved = source._saved(old_stream, place, step)
-            resume.check_step(saved, step)
+            resume.check_step(saved, step, skip)
             stream = lent.enter_context(self._using(first_use=False))
-            self._reachable("step", saved.ledger.step, 0)
-            start = resume.take_over(stream, saved, skip, old_stream)
-            self._start = stream.start_from(start)
-            self._taken_over = resume.TakenOver(resume.fingerprint(saved), self._start)
-        self._cursor.load(self._place_of(saved.seed, saved.ledger.step, 0), False)
+            step = self._reachable("step", saved.ledger.step, 0)
+            started = resume.take_over(stream, saved, skip, old_stream)
+            resume.check_span("new", self._deal.dealt(started, step), step)
+            self._begin(stream, started, saved)
+            self._taken_over = resume.fingerprint(saved), self._start
+        self._cursor.load(self._place_of(saved.seed, step, 0), False)
+        self._warn(started.warnings)
         return self
 
     def batch_at(self, step: int) -> Tensor:
         """Return a step's whole global batch, as int64 on the device: each micro-batch in rank order."""
         step, seed = self._reachable("step", step), self.seed
         with self._using() as stream:
-            indices = stream.backend.hand_over(stream.steps(seed, step, 1)[0])
+            indices = stream.backend.hand_over(self._deal.whole_steps(stream, seed, step, 1)[0])
         return indices()
 
     def steps_of(self, index: int, stop: int) -> list[int]:
@@ -166,7 +248,9 @@ class DataSampler(SteppedSampler):
         seed, step, found = self.seed, self._start.ledger.step, []
         while step < stop:
             with self._using() as stream:
-                step, steps = reports.search(stream, seed, index, step, stop, self._samples_an_item)
+                step, steps = questions.search(
+                    stream, self._deal, seed, index, step, stop, self._samples_an_item
+                )
             found += steps
         return found
 
@@ -175,46 +259,51 @@ class DataSampler(SteppedSampler):
 
         `"samples"` and, if all sources have lengths, `"tokens"` are those of its global batch. For each
         source there are `"name/drawn"`, the samples drawn before this step; `"name/laps"`; `"name/pool"`, the
-        samples admitted; and each metric's difficulty.
+        samples admitted; `"name/tokens"`, its part of `"tokens"`; and each metric's difficulty.
         """
         step, seed = self._reachable("step", step), self.seed
         with self._using() as stream:
-            found = reports.step_totals(stream, seed, step)
-            for source, name in enumerate(stream.names):
-                figures = reports.source_figures(stream, seed, source, step)
-                if source in self._curricula:
-                    metrics, timeline = self._curricula[source]
-                    figures.update(zip(metrics, timeline.at(step), strict=True))
-                found.update({f"{name}/{key}": value for key, value in figures.items()})
+            found, sources = questions.figures(stream, self._deal, seed, step)
+            read_at = self._deal.stretch(stream, step).start
+        for source, (metrics, timeline) in self._curricula.items():
+            sources[source].update(zip(metrics, timeline.at(read_at), strict=True))
+        for name, figures in zip(self._source_names, sources, strict=True):
+            found.update({f"{name}/{key}": value for key, value in figures.items()})
         return {key: float(value) for key, value in found.items()}
 
-    def _forecast(self, steps: int | None) -> Forecast:
-        """Return the run from its earliest step up to `steps`, or to the end of its last change's epoch."""
-        first, seed, (weights, _, step_items) = self._start.ledger.step, self.seed, self._future
-        with self._using(first_use=False) as stream:
-            if steps is None:
-                last = max(first, stream.schedule.events[-1], step_items[-1][0])
-                steps = (min(last // self._steps_per_epoch, self._last_epoch) + 1) * self._steps_per_epoch
-            if (steps := self._reachable("steps", steps, 0, beyond=1)) <= first:
-                raise ValueError(
-                    f"steps must be above {first}, where this sampler starts, since it counts from the start "
-                    f"of the whole run; found {steps}"
-                )
-            return forecast(stream, seed, first, steps, [step for step, _ in weights])
+    def _warn(self, messages: list[str]) -> None:
+        for message in messages if self._warns else ():
+            warnings.warn(message, stacklevel=3)
+
+    @property
+    def _filler(self) -> set[int]:
+        """The first exact epoch's batches, counted through the ranks, that only repeat a sample."""
+        deal, last = self._deal, self._steps_per_epoch
+        assert isinstance(deal, Spread)
+        with self._using() as stream:
+            steps = range(max(last - 2, 0), last)
+            return {step * deal.batches + i for step in steps for i in deal.filler(stream, self.seed, step)}
 
     @contextlib.contextmanager
     def _using(self, *, first_use: bool = True) -> Iterator[BlendStream]:
         """Lend the stream. One that a forked child has built anew is first brought to this run's start."""
         with self._placement.using(first_use=first_use) as stream:
-            if stream.origin is not self._start:
+            if stream.history.start is not self._start.ledger:
                 if [source.digest for source in stream.sources] != self._digests:
                     raise RuntimeError(
                         "a source's arrays changed after the sampler was built; pass it copies"
                     )
-                if stream.origin != self._start:
-                    stream.start_from(takeover.adopt(stream, self._start))
-                self._start = stream.origin
+                if stream.history.start != self._start.ledger:
+                    stream.become(takeover.going_on(stream, self._start.ledger, stream.described()))
+                self._start = self._start._replace(ledger=stream.history.start)
             yield stream
+
+    def _begin(self, stream: BlendStream, started: BlendStream, saved: Saved) -> None:
+        """Make a stream that goes on from a state this sampler's. Exact epochs keep the state's numbers."""
+        epoch = started.history.sizes.epoch_of(saved.ledger.step)
+        stream.become(started)
+        shift = epoch.start - saved.epoch * self._steps_per_epoch if epoch else 0
+        self._start = _Start(stream.history.start, shift)
 
     def _reachable(self, name: str, step: int, earliest: int | None = None, beyond: int = 0) -> int:
         step = checks.integer(name, step, 0, (self._last_epoch + 1) * self._steps_per_epoch - 1 + beyond)
@@ -226,11 +315,14 @@ class DataSampler(SteppedSampler):
         return step
 
     def _place_of(self, seed: int, step: int, batches: int) -> Place:
-        epoch, within = divmod(step, self._steps_per_epoch)
+        epoch, within = divmod(step - self._start.shift, self._steps_per_epoch)
         return Place(seed, epoch, within * self._accumulation + batches)
 
+    def _step_at(self, place: Place) -> int:
+        return super()._step_at(place) + self._start.shift
+
     def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
-        first = start.epoch * self._epoch_length + start.position
+        first = self._step_at(start) * self._accumulation + start.position % self._accumulation
         return read_ahead(
             self._using, functools.partial(self._draw, start.seed, first, count), count, on_device=on_device
         )
@@ -240,77 +332,80 @@ class DataSampler(SteppedSampler):
     ) -> Block:
         """Queue about `wanted` indices of the `count` batches from `origin` on, after the `first` few."""
         step, done = divmod(origin + first, self._accumulation)
-        batch, stop = self._batch_of(stream, self._reachable("the step of a pass", step))
-        size = batch.batch_size
-        batches = min(
-            max(wanted // (size * self._samples_an_item), 1),
-            count - first,
-            (stop - step) * batch.accumulation - done,
+        slots = self._deal.slots_a_batch(stream, self._reachable("the step of a pass", step))
+        batches = min(max(wanted // (slots * self._samples_an_item), 1), count - first)
+        return self._deal.draw(
+            stream, seed, step, Seats(done * self.world_size + self.rank, self.world_size), batches
         )
-        indices, ends = stream.indices(
-            seed, stream.draw(seed, step, batch.rank_slice(done * batch.micro_batch), batches * size)
-        )
-        return Block(
-            indices, size if ends is None else np.diff(ends[size - 1 :: size], prepend=0).tolist(), batches
-        )
-
-    def _batch_of(self, stream: BlendStream, step: int) -> tuple[GlobalBatch, int]:
-        """Return a step's global batch, and the next step at which that changes."""
-        items, stop = stream.schedule.sizes.at(step)
-        return self._batch._replace(
-            batch_size=items * self._repeats // (self.world_size * self._accumulation)
-        ), stop
 
     def _config(self) -> dict[str, Any]:
         with self._using(first_use=False) as stream:
-            sources = data_state.text(stream.described())
-        return {
-            "sources": sources,
-            "rule": self._rule._identity() if self._rule else "",
-            "repeats": self._repeats,
-        }
+            rule = ", ".join(filter(None, [stream.items.identity, self._deal.identity(stream)]))
+            return {"sources": blend_state.text(stream.described()), "rule": rule, "repeats": self._repeats}
 
     def _agreement(self) -> dict[str, Any]:
-        curricula = [timeline.changes for _, timeline in self._curricula.values()]
-        weights, temperature, step_items = self._future
-        own = {
-            "weights": abridged(str([(step, list(map(float, row))) for step, row in weights])),
-            "temperature": temperature,
-            "batch_size": abridged(str([self._accumulation, step_items])),
-            "schedules": abridged(str(curricula)),
-            "steps_per_epoch": self._steps_per_epoch,
-            "continue_from": abridged(data_state.ledger_text(self._start.ledger)),
+        shared, start = super()._agreement(), self._start
+        with self._using(first_use=False) as stream:
+            lengths = stream.lengths_digest if self._arguments["balance"] else ""
+        return {
+            **shared,
+            **self._arguments,
+            "sources": abridged(shared["sources"], 400),
+            "lengths": lengths,
+            "continue_from": abridged(f"{start.shift} {blend_state.ledger_text(start.ledger)}"),
         }
-        shared = super()._agreement()
-        return {**shared, "sources": abridged(shared["sources"], 400), **own}
 
-    def _saved(self, stream: BlendStream, place: Place, step: int | None = None) -> data_state.Saved:
+    def _saved(self, stream: BlendStream, place: Place, step: int | None = None) -> Saved:
         """Return what a state holds at a place or, if given, at the start of a step."""
-        here, done = divmod(place.epoch * self._epoch_length + place.position, self._accumulation)
-        here, done = self._reachable("step", here if step is None else step, beyond=1), done * (step is None)
-        return resume.save(stream, place.seed, here, done, self._accumulation)
+        done = place.position % self._accumulation if step is None else 0
+        step = self._reachable("step", self._step_at(place) if step is None else step, beyond=1)
+        ledger = takeover.signed_ledger(stream, step)
+        return Saved(
+            seed=place.seed,
+            sources=stream.described(),
+            start=resume.earliest_ledger(stream, self._deal.stretch(stream, step)),
+            ledger=ledger,
+            setting=takeover.signed_setting(stream, ledger),
+            dealt=self._deal.dealt(stream, step),
+            epoch=self._place_of(place.seed, step, 0).epoch,
+            done=done,
+            accumulation=self._accumulation,
+        )
 
     def _state_at(self, place: Place, steered: bool) -> dict[str, Any]:
         with self._using(first_use=False) as stream:
-            return data_state.write(super()._state_at(place, steered), self._saved(stream, place))
+            return blend_state.write(super()._state_at(place, steered), self._saved(stream, place))
 
     def _restore(self, state: Mapping[str, Any]) -> tuple[Place, bool]:
-        saved, steered = (
-            resume.read(state),
-            checks.flag("state['epochs_set']", states.field(state, "epochs_set")),
-        )
+        saved = blend_state.read(state)
+        steered = checks.flag("state['epochs_set']", states.field(state, "epochs_set"))
         step, done = self._reachable("state['step']", saved.ledger.step, 0, beyond=1), 0
         with self._using(first_use=False) as stream:
-            if self._taken_over and self._taken_over.fingerprint == resume.fingerprint(saved):
-                self._start = self._taken_over.start
+            if self._taken_over and self._taken_over[0] == resume.fingerprint(saved):
+                self._start = self._taken_over[1]
             else:
-                batch = self._batch_of(stream, step)[0]
-                start, done = resume.load(stream, state, saved, self._config(), batch, self._repeats)
-                self._start = stream.start_from(start)
+                started = resume.load(stream, state, saved, self._config(), self._advice(stream, saved))
+                done = resume.batches_done(saved, self._deal.dealt(started, step), self._accumulation)
+                self._begin(stream, started, saved)
         place = self._place_of(saved.seed, step, done)
         if state["finished"] and place.epoch and not place.position:
             place = Place(saved.seed, place.epoch - 1, self._epoch_length)
         return place, steered
+
+    def _advice(self, stream: BlendStream, saved: Saved) -> str:
+        """Return how to get the global batch of a state, if that can be said."""
+        slots, own = (
+            each * self._repeats
+            for each in (saved.setting.items, stream.schedule.sizes.at(saved.ledger.step)[0])
+        )
+        if slots == own or self._arguments["split_batches"] or self._arguments["exact_epochs"]:
+            return ". Keep batch_size * world_size * grad_accum_steps as it was" * (
+                not self._arguments["split_batches"]
+            )
+        batch = GlobalBatch(own // self._deal.batches, self._accumulation, self.rank, self.world_size)
+        if stream.items.reads:
+            return f". It needs world_size * grad_accum_steps = {slots // batch.batch_size}"
+        return batch.advice(slots)
 
 
 def _sampler_and_place(old: Any) -> tuple[DataSampler, Place]:

@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 from gpusampler import checks
-from gpusampler.blend.source import SHUFFLED, SourceOrder
-from gpusampler.blend.stream import BlendStream
-from gpusampler.items.grouped import Grouped
-from gpusampler.items.rule import Rule, TokenBudget
+from gpusampler.deals.balanced import Balanced
+from gpusampler.deals.rotated import Deal
+from gpusampler.deals.split import Split
+from gpusampler.items.base import Rule, SourceOrder
+from gpusampler.items.samples import Counted
 from gpusampler.misuse import DatasetLengths
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.timeline import Reading, Timeline
-from gpusampler.samplers.metrics import wrong_units
 from gpusampler.samplers.source import Source
 from gpusampler.samplers.weights import weights_row
 from gpusampler.schedules import Change, Discrete, Root, by_name, is_fixed
 from gpusampler.streams.base import MAX_SAMPLES
 
 MAX_SOURCES = 1_000_000
-_LOW_FILL = 0.9
+_MAX_STRETCH = 2**26
+_CLASHES = {
+    "exact_epochs": {
+        "weights": "they would show some sources more often than others",
+        "temperature": "it would show some sources more often than others",
+        "metrics": "a curriculum shows some samples more often than others",
+        "repeats": "each sample comes once",
+        "a ramp": "all epochs must have equally many steps",
+        "split_batches": "a short batch may not split",
+        "steps_per_epoch": "the data decides where an epoch ends",
+    },
+    "balance": {"repeats": "it would part a sample's repeats", "shuffle=False": "it changes the order"},
+}
 
 
 class SourceList(NamedTuple):
@@ -34,7 +45,7 @@ class SourceList(NamedTuple):
     datasets: DatasetLengths
 
 
-def source_list(sources: Any, rule: Rule | None) -> SourceList:
+def source_list(sources: Any, rule: Rule) -> SourceList:
     named = by_name("sources", sources)
     if named is None:
         if _is_flat_array(sources):
@@ -53,15 +64,16 @@ def source_list(sources: Any, rule: Rule | None) -> SourceList:
     found = SourceList(list(map(str, named)), [], {}, DatasetLengths())
     if len(set(found.names)) < len(named):
         raise ValueError(f"the names of sources must differ as text; found {list(named)[:10]}")
+    counted = isinstance(rule, Counted)
     for number, each in enumerate(named.values()):
-        if type(each) is int and each >= 0 and not rule:
+        if type(each) is int and each >= 0 and counted:
             found.sizes.append(each)
             continue
         source = each if isinstance(each, Source) else Source(each)
         found.sizes.append(source._size)
         if source._dataset is not None:
             found.datasets.datasets.append((source._dataset, source._size))
-        if rule or source._arrays or source._metrics or source._style != SHUFFLED:
+        if not (counted and source._is_plain()):
             found.detailed[number] = source
     checks.integer("the sum of the sources' sizes", sum(found.sizes), 1, MAX_SAMPLES)
     return found
@@ -71,18 +83,24 @@ def _is_flat_array(value: Any) -> bool:
     return type(value) is not int and getattr(value, "ndim", 0) == 1
 
 
-def source_order(source: Source, name: str, rule: Rule | None) -> SourceOrder:
-    order, must = source._order(name), f"under {type(rule).__name__}, source {name!r} must have"
-    if rule and order.style != SHUFFLED:
-        raise ValueError(f"{must} shuffle=True, since the rule chooses the neighbours of each sample")
-    if isinstance(rule, TokenBudget) and order.size and not order.lengths:
-        raise ValueError(f"{must} lengths; pass Source(data, lengths=...)")
-    if isinstance(rule, Grouped) and order.metrics:
-        raise ValueError(f"{must} no metrics, since small clusters would be mostly filler")
-    if order.labels and not isinstance(rule, Grouped):
-        warnings.warn(f"the labels of source {name!r} have no effect without Grouped", stacklevel=4)
-        return order._replace(labels=None)
-    return order
+def rule_of(batch_size: Any) -> Rule:
+    if callable(batch_size) and not is_fixed(batch_size):
+        raise TypeError(
+            "batch_size must be an int, a Discrete of ints, or a rule such as Packed(4096); found "
+            f"{batch_size!r}"
+        )
+    return batch_size if isinstance(batch_size, Rule) else Counted(batch_size)
+
+
+def refuse_clashes(rule: Rule, used: dict[str, bool]) -> None:
+    """Refuse any two options, of those `used`, that cannot both hold."""
+    for option in sorted(rule._refuses):
+        if used[option]:
+            raise ValueError(f"{option} must be left out under {rule._name}")
+    for option, others in _CLASHES.items():
+        for other, why in others.items():
+            if used[option] and used[other]:
+                raise ValueError(f"{option} cannot go with {other}, since {why}; leave one of them out")
 
 
 def weight_changes(weights: Any, sources: SourceList) -> list[Change]:
@@ -108,67 +126,58 @@ def _row(names: list[str], sizes: list[int], step: int, results: list[Any]) -> R
     )
 
 
-def batch_changes(
-    batch_size: Any, repeats: int, accumulation: int, ranks: Ranks
-) -> list[tuple[int, GlobalBatch]]:
-    """Return each step at which the global batch changes, and what to. Under a rule, it counts rows."""
-    changes: Any = [(0, batch_size)]
-    if isinstance(batch_size, Rule):
-        if repeats > 1:
-            raise ValueError(f"repeats must be 1 under {type(batch_size).__name__}; found {repeats}")
-        changes = [(0, batch_size._rows_a_batch)]
-    elif is_fixed(batch_size):
-        changes = batch_size._changes()
-    elif callable(batch_size):
-        raise TypeError(
-            "batch_size must be an int, a Discrete of ints, or a rule such as Packed(4096); found "
-            f"{batch_size!r}"
-        )
-    batches = [(step, GlobalBatch.of(size, accumulation, ranks)) for step, size in changes]
-    for step, batch in batches:
+def layout(
+    rule: Rule, repeats: int, accumulation: int, ranks: Ranks, *, split: bool
+) -> tuple[Deal, list[tuple[int, int]]]:
+    """Return the deal, and each step at which the items in a step change, with their number."""
+    given, shared = rule._items_a_batch, ranks.world_size if split else 1
+    changes: list[Any] = list(given._changes()) if is_fixed(given) else [(0, given)]
+    step_items, kind = [], Deal
+    for step, size in changes:
+        batch = GlobalBatch.of(size, accumulation, Ranks(0, ranks.world_size // shared))
+        size, at = batch.batch_size, f" at step {step}" if step else ""
+        if uneven := [size * each for each in sorted(rule._samples_an_item) if size * each % shared]:
+            raise ValueError(
+                f"with split_batches, a batch must split evenly among the {shared} ranks; found a "
+                f"batch_size of {uneven[0]}{at}"
+            )
         if batch.size % repeats:
             raise ValueError(
                 "the global batch, batch_size * world_size * grad_accum_steps, must be a multiple of "
-                f"repeats ({repeats}); found {batch.size}{f' at step {step}' if step else ''}"
+                f"repeats ({repeats}); found {batch.size}{at}"
             )
-    return batches
+        step_items.append((step, batch.size // repeats))
+        kind = Split if size % shared else kind  # Whole items are shared out as they always are.
+    return kind(ranks.world_size, batch.accumulation), step_items
 
 
-def doubts(sources: SourceList, stream: BlendStream) -> list[str]:
-    """Return what is valid about a built stream, but probably not what was meant."""
-    found = [
-        f"metric {key!r} of source {sources.names[number]!r} {doubt}"
-        for number, source in sources.detailed.items()
-        for (key, metric), largest in zip(
-            source._metrics.items(), stream.sources[number].largest, strict=False
-        )
-        if (doubt := wrong_units(metric, largest))
-    ]
-    return [*found, *_low_fill(stream)]
-
-
-def _low_fill(stream: BlendStream) -> list[str]:
-    """Judge the rows of the first lap, in which a curriculum packs each cluster alone."""
-    rule = stream.rule
-    if not isinstance(rule, TokenBudget):
-        return []
-    pools = [members.pool_at(stream.schedule.events[-1]) for members in stream.schedule.members]
-    room = [pool.items * rule.max_tokens - pool.tokens for pool in pools]
-    tokens = sum(pool.tokens for pool in pools)
-    if tokens >= _LOW_FILL * (tokens + sum(room)):
-        return []
-    worst = room.index(max(room))
-    pool, members = pools[worst], stream.schedule.members[worst]
-    whole, clusters = members.everything, len(members.steps)
-    if pool.samples > _LOW_FILL * pool.items * rule._most_samples:
-        why = f"max_samples stops most batches at {rule._most_samples} samples; raise it"
-    elif clusters > 1 and whole.tokens >= _LOW_FILL * whole.lap_items * rule.max_tokens:
-        why = f"its curriculum cuts it into {clusters} clusters, each planned alone; try a larger increment"
-    elif pool.items < 50:
-        why = f"it has tokens for only {pool.tokens / rule.max_tokens:.1f} batches; try a lower max_tokens"
-    else:
-        why = "too few of its longer samples fit a batch; try a higher max_tokens"
-    return [
-        f"batches fill only {tokens / (tokens + sum(room)):.0%} of max_tokens, mostly from source "
-        f"{stream.names[worst]!r}: {why}"
-    ]
+def balanced(
+    deal: Deal,
+    steps: int,
+    sources: SourceList,
+    orders: dict[int, SourceOrder],
+    weights: list[Change],
+    step_items: list[tuple[int, int]],
+) -> tuple[Deal, dict[int, SourceOrder]]:
+    """Return the deal for `balance`, and the sources with their curricula read where its stretches begin."""
+    checks.integer(
+        "balance times the items in a step", steps * max(items for _, items in step_items), 1, _MAX_STRETCH
+    )
+    for number, (name, size) in enumerate(zip(sources.names, sources.sizes, strict=True)):
+        if size and (number not in orders or orders[number].lengths is None):
+            raise ValueError(
+                f"under balance, source {name!r} must have lengths; pass Source(data, lengths=...)"
+            )
+    for what, changes in (("weights", weights), ("batch_size", step_items)):
+        for step, _ in changes:
+            if within := step % steps:
+                raise ValueError(
+                    f"under balance={steps}, {what} must change where a stretch ends; found step {step}, "
+                    f"inside the one from step {step - within} to step {step - within + steps}. Change it "
+                    "at one of those"
+                )
+    later = {
+        number: each._replace(changes=list({step + -step % steps: row for step, row in each.changes}.items()))
+        for number, each in orders.items()
+    }
+    return Balanced(deal.world_size, deal.accumulation, steps), later

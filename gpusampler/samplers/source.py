@@ -15,13 +15,16 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from gpusampler import checks
 from gpusampler.arrays import MAX_VALUES, Labels, as_labels, as_lengths, as_vector, is_sized
-from gpusampler.blend.source import IN_ORDER, SHUFFLED, SourceOrder
+from gpusampler.items.base import Items, SourceOrder
+from gpusampler.items.blocks import InBlocks
+from gpusampler.items.samples import IN_ORDER, SHUFFLED
 from gpusampler.misuse import length_of
 from gpusampler.runtime.timeline import Timeline
 from gpusampler.samplers.metrics import Metric, difficulty_row, named_metrics
 from gpusampler.schedules import is_fixed
 from gpusampler.streams.base import MAX_SAMPLES
 from gpusampler.streams.columns import UserArray
+from gpusampler.tokens import Pieces, TokenFiles, Windows
 
 STATS = ("drawn", "laps", "pool")
 """What `stats` reports for each source, beside its metrics."""
@@ -49,12 +52,23 @@ class Source:
         exclude: Drop these samples, given likewise. Their other values are not looked at.
         metrics: A curriculum: a `Metric` or a dict of them, with fixed schedules that never fall.
             Percentiles are of the samples that remain.
-        lengths: Each sample's tokens, for `Packed`, `Padded` and `stats`; or a column of lists of tokens.
-        labels: A number or a string for each sample, for `Grouped`.
+        lengths: Each sample's tokens or seconds, for `Packed`, `Padded`, `balance` and `stats`; or a column
+            of lists of tokens. `TokenFiles`, `Pieces` and `Windows` bring their own.
+        labels: A number, a string or a tuple for each sample, for `Grouped`.
         shuffle: False keeps the order of `ids`, or else ascending order. `Blocks` is for slow storage.
     """
 
-    __slots__ = ("_arrays", "_dataset", "_labels", "_metrics", "_size", "_style", "_timeline")
+    __slots__ = (
+        "_arrays",
+        "_cut",
+        "_dataset",
+        "_labels",
+        "_length",
+        "_metrics",
+        "_shuffle",
+        "_size",
+        "_timeline",
+    )
 
     def __init__(
         self,
@@ -69,11 +83,15 @@ class Source:
     ) -> None:
         self._size = size = _size(data)
         self._dataset = None if type(data) is int or not is_sized(data) else data
-        self._style: str | tuple[int, int] = SHUFFLED
+        self._shuffle: Items = SHUFFLED
         if isinstance(shuffle, Blocks):
-            self._style = shuffle.size, shuffle.window
+            self._shuffle = InBlocks(shuffle.size, shuffle.window)
         elif shuffle is not True and not checks.flag("shuffle", shuffle):
-            self._style = IN_ORDER
+            self._shuffle = IN_ORDER
+        self._cut = data._cut if isinstance(data, Pieces | Windows) else None
+        self._length = data._lengths if lengths is None and isinstance(data, Windows) else None
+        if lengths is None and isinstance(data, TokenFiles | Pieces):
+            lengths = data._lengths
         self._arrays: dict[str, UserArray] = {}
         self._labels: Labels | None = None
         if ids is not None:
@@ -85,13 +103,12 @@ class Source:
             _one_each("lengths", self._arrays["lengths"].data, size)
         if labels is not None:
             self._labels = as_labels(labels)
-            self._arrays["labels"] = self._labels.array
             _one_each("labels", self._labels.array.data, size)
         self._metrics = {} if metrics is None else dict(sorted(named_metrics(metrics).items()))
         self._timeline = self._curriculum() if self._metrics else None
 
     def _curriculum(self) -> Timeline:
-        if self._style != SHUFFLED:
+        if self._shuffle is not SHUFFLED:
             raise ValueError(
                 "shuffle must be True for a source with metrics, whose samples come by difficulty"
             )
@@ -118,16 +135,27 @@ class Source:
                     )
         return timeline
 
+    def _is_plain(self) -> bool:
+        """Return whether it is nothing but a size to shuffle."""
+        return self._shuffle is SHUFFLED and not (
+            self._arrays or self._metrics or self._labels or self._length
+        )
+
     def _order(self, name: str) -> SourceOrder:
-        of, metrics = f"of source {name!r}", self._metrics
+        of, metrics, labels = f"of source {name!r}", self._metrics, self._labels
+        arrays = {key: array._replace(name=f"{key} {of}") for key, array in self._arrays.items()}
         return SourceOrder(
             name,
             self._size,
-            self._style,
+            self._shuffle,
+            ids=arrays.get("ids"),
+            exclude=arrays.get("exclude"),
+            lengths=arrays.get("lengths", self._length),
+            labels=labels and labels._replace(array=labels.array._replace(name=f"labels {of}")),
             metrics=[metric._array(f"metric {key!r} {of}") for key, metric in metrics.items()],
             by=[metric._by for metric in metrics.values()],
             changes=self._timeline.changes if self._timeline else (),
-            **{key: array._replace(name=f"{key} {of}") for key, array in self._arrays.items()},
+            cut=self._cut,
         )
 
 

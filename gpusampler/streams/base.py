@@ -34,6 +34,9 @@ class Purpose(IntEnum):
     TURN = 9
     ITEM = 10
     MEMBER = 11
+    MEETING = 12
+    WALK = 13
+    STRETCH = 14
     CREDIT = 16
     RATED_LAP = 17
 

@@ -70,10 +70,7 @@ class Column(NamedTuple):
         return bool(self.values.real) or self.values.kind in (sig.FLOAT, sig.BFLOAT)
 
     def value_of(self, key: int) -> Number:
-        if not self.is_float:
-            return key + self.values.bias
-        magnitude: float = struct.unpack("d", struct.pack("q", abs(key)))[0]
-        return -magnitude if key < 0 else magnitude
+        return float_of_key(key) if self.is_float else key + self.values.bias
 
     def owned(self, backend: Backend) -> Column:
         """Return this column with a copy of the data, which the user cannot change under us."""
@@ -104,6 +101,11 @@ class Loading:
 def key_of_float(value: float) -> int:
     magnitude: int = struct.unpack("q", struct.pack("d", abs(value)))[0]
     return -magnitude if value < 0 else magnitude
+
+
+def float_of_key(key: int) -> float:
+    magnitude: float = struct.unpack("d", struct.pack("q", abs(key)))[0]
+    return -magnitude if key < 0 else magnitude
 
 
 def summarize(backend: Backend, values: sig.Values, n: int, start: int = 0) -> tuple[int, int, int]:

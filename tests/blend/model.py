@@ -173,8 +173,9 @@ def patterns(rule, values):
         return [(-(-g // rule.size), [(values.index(label), g, 0, rule.size)]) for label, g in counts.items()]
     if isinstance(rule, Padded):
         return list(_buckets(rule, values))
-    plan = rule._plan(*np.unique(values, return_counts=True))
-    entries = zip(*(each.tolist() for each in plan[2:]), strict=True)
+    plan = rule._rows(1).patterns(np.unique(values, return_counts=True))
+    groups = plan.bounds[plan.group], np.diff(plan.bounds)[plan.group]
+    entries = zip(*(each.tolist() for each in (*groups, plan.first, plan.count)), strict=True)
     return [
         (rows, list(itertools.islice(entries, count)))
         for rows, count in zip(plan.rows.tolist(), plan.entries.tolist(), strict=True)

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from gpusampler.blend import reports, takeover
+from gpusampler.blend import marks, reports
 from gpusampler.runtime import readahead
 from gpusampler.streams import base
 from tests.blend import support
@@ -131,6 +131,6 @@ def test_so_it_does_with_8_byte_ids_and_small_blocks(backend, monkeypatch, seed)
 
 @pytest.mark.parametrize("seed", range(400, 410))
 def test_so_it_does_where_a_lap_is_marked_and_counted_in_many_chunks(monkeypatch, seed):
-    monkeypatch.setattr(takeover, "_SAMPLES_AT_ONCE", 5)
+    monkeypatch.setattr(marks, "_SAMPLES_AT_ONCE", 5)
     monkeypatch.setattr(reports, "_ROWS_AT_ONCE", 2)
     play(seed)

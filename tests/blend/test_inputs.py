@@ -13,7 +13,7 @@ from gpusampler.blend import schedule
 from gpusampler.samplers import data_arguments
 from tests.samplers.support import flat
 
-pytestmark = pytest.mark.filterwarnings("ignore:batches fill only")
+pytestmark = pytest.mark.filterwarnings("ignore:batches fill only", "ignore:an epoch of")
 EASY = Metric([1, 2, 3], Linear(1, 3, 5))
 
 
@@ -78,14 +78,14 @@ BAD = {
     "batch_size must be from 1 to 268435456; found 0": lambda: make(5, batch_size=Discrete([1, 0], [4])),
     "batch_size must be an int, a Discrete of ints, or a rule": lambda: make(5, batch_size=Packed),
     r"multiple of repeats \(2\); found 3 at step 4": lambda: make(5, None, Discrete([2, 3], [4]), repeats=2),
-    "repeats must be 1 under Grouped; found 2": lambda: make(5, batch_size=Grouped(2), repeats=2),
+    "repeats must be left out under Grouped": lambda: make(5, batch_size=Grouped(2), repeats=2),
     "under Packed, source '0' must have lengths": lambda: make(5, batch_size=Packed(8)),
     "under Packed, source '0' must have shuffle=True": lambda: with_lengths([1], shuffle=False),
     "under Grouped, source '0' must have no metrics": lambda: make(Source(3, metrics=EASY), None, Grouped(2)),
     "must be at least 1; found 0 at index 1.*exclude": lambda: with_lengths([1, 0]),
     "must be at least 1; found -2 at index 2.*exclude": lambda: with_lengths([0, 1, -2], exclude=[0]),
-    "must be whole numbers; found 1.5 at index 1.*exclude": lambda: with_lengths([1, 1.5]),
-    "must be whole numbers; found inf at index 0": lambda: with_lengths([np.inf]),
+    "must be at least 0.001; found 0.0004 at index 1.*exclude": lambda: with_lengths(np.array([1, 0.0004])),
+    "must be finite; found inf at index 0": lambda: with_lengths([np.inf]),
     'at most 8 to fit a batch; found 9 at index 1.*too_long="drop" or "alone"': lambda: with_lengths([8, 9]),
     "at most 8 to fit a batch; found 9 at index 0": lambda: with_lengths([9], Padded(10, multiple_of=4)),
     "lengths of source '0' must be at most 2\\^28": lambda: with_lengths([2**28 + 1], 1),

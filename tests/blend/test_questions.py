@@ -67,6 +67,8 @@ def test_stats_count_what_iteration_gives_in_any_order_of_asking(backend, kind):
         assert stats == {
             "samples": len(expected[step]),
             "tokens": LENGTHS[expected[step]].sum(),
+            "a/tokens": sum(LENGTHS[index] for index in expected[step] if index < 60),
+            "b/tokens": sum(LENGTHS[index] for index in expected[step] if index >= 60),
             "a/drawn": a,
             "b/drawn": b,
             "a/pool": difficulty + 1,

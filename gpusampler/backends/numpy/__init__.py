@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from gpusampler.backends import signatures
 from gpusampler.backends.base import HostBackend
-from gpusampler.backends.numpy import blend, draws, marks, rates, stages, tree
+from gpusampler.backends.numpy import blend, draws, marks, rates, rows, stages, tree
 from gpusampler.backends.numpy.common import tiles
 
 _FUNCTIONS = {
     kernel: next(
         getattr(module, name)
-        for module in (blend, draws, marks, rates, stages, tree)
+        for module in (blend, draws, marks, rates, rows, stages, tree)
         if hasattr(module, name)
     )
     for kernel, name in signatures.NAMES.items()
