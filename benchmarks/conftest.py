@@ -1,11 +1,10 @@
-import ctypes
 import functools
-import gc
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from benchmarks import memory
 
 
 def pytest_addoption(parser):
@@ -53,18 +52,10 @@ def two_metrics(n):
 
 def memory_of(make):
     """Return the bytes that stay resident while `make()` lives, and the peak while it ran. Linux only."""
-    status = Path("/proc/self/status")
-    if not status.exists():
+    if not Path("/proc/self/status").exists():
         pytest.skip("memory is read from /proc")
-
-    def read(key):
-        gc.collect()
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
-        return 1024 * int(re.search(rf"{key}:\s+(\d+)", status.read_text())[1])
-
-    before = read("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = memory.start()["VmRSS"]
     kept = make()
-    resident, peak = read("VmRSS") - before, read("VmHWM") - before
+    now = memory.read()
     del kept
-    return resident, peak
+    return now["VmRSS"] - before, now["VmHWM"] - before

@@ -7,7 +7,7 @@ start-up check; and 2 without a GPU.
 
 import argparse
 import datetime
-import json
+import itertools
 import os
 import platform
 import shutil
@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks import journal
 from gpusampler import __version__, backends
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -77,6 +78,13 @@ TARGETS = [
         lambda results: _speed_up(results, "weighted", "torch"),
         "x",
         3,
+    ),
+    Target(
+        "10^8 weighted draws without replacement",
+        "0.8x a sort of float64 waiting times in torch",
+        lambda results: _speed_up(results, "without_replacement", "torch"),
+        "x",
+        0.8,
     ),
     Target(
         "Two-metric curriculum over 10^9 samples, already on the device",
@@ -199,6 +207,25 @@ def sanitize(log, timeout):
     return run(name, [program, *options, sys.executable, "-c", KNOWN_ANSWERS], log, timeout, **environment)
 
 
+def run_benchmarks(times, log, timeout, *arguments, **environment):
+    """Run the benchmarks. After one that fails, hangs or is killed, a new process goes on with the rest.
+
+    A failure can leave CUDA unusable, so nothing follows it in the same process.
+    """
+    command = [*PYTEST, "-x", "-p", "benchmarks.journal", f"--journal={times}", *arguments]
+    begun = 0
+    for attempt in itertools.count(1):
+        own_log = log if attempt == 1 else log.with_stem(f"{log.stem}-{attempt}")
+        check = run("Benchmarks", command, own_log, timeout, **environment)
+        before, begun = begun, len(journal.read(times))
+        if check.outcome == "passed" or begun == before:
+            break
+    lost = [
+        name for name, entry in journal.read(times).items() if entry["outcome"] not in ("passed", "skipped")
+    ]
+    return Check(check.name, "FAILED", f"no figures from `{'`, `'.join(lost)}`") if lost else check
+
+
 def judge(target, results, rehearsal):
     """Return a target's measured value and its verdict."""
     try:
@@ -222,17 +249,20 @@ def render(card, versions, checks, results, rehearsal):
     lines += ["## Targets for an H100", ""]
     rows = [[target.work, target.wanted, *judge(target, results, rehearsal)] for target in TARGETS]
     lines += _table(["Work", "Target", "Measured", "Verdict"], rows)
-    lines += ["## Times in milliseconds", ""]
+    lines += ["## Times in milliseconds, and host memory", ""]
+    lines += ["The last column is the most host memory that a benchmark held, in bytes for each sample."]
+    lines += ["On the CPU, that includes what a GPU would hold.", ""] if rehearsal else [""]
     columns = ["median", "mean", "min", "max"]
     rows = [
         [
             f"`{name}`",
             f"{result['extra_info']['n']:,}",
             *(f"{result['stats'][key] * 1e3:.4g}" for key in columns),
+            "" if result["peak"] is None else f"{result['peak'] / result['extra_info']['n']:,.1f}",
         ]
         for name, result in results.items()
     ]
-    return "\n".join(lines + _table(["Benchmark", "n", *columns], rows))
+    return "\n".join(lines + _table(["Benchmark", "n", *columns, "Host memory"], rows))
 
 
 def _parse(argv):
@@ -265,7 +295,7 @@ def main(argv=None):
         versions += f", CuPy {sys.modules['cupy'].__version__}, CUDA {torch.version.cuda}"
     options.out.mkdir(parents=True, exist_ok=True)
     folder, limit = options.out.resolve(), options.timeout
-    report, times = folder / f"{stem}.md", folder / f"{stem}-benchmarks.json"
+    report, times = folder / f"{stem}.md", folder / f"{stem}-benchmarks.jsonl"
     times.unlink(missing_ok=True)
 
     def log(step):
@@ -280,16 +310,14 @@ def main(argv=None):
         return sanitize(log("sanitizer"), limit)
 
     def benchmarks():
-        command = [*PYTEST, "benchmarks/test_gpu.py", f"--benchmark-json={times}"]
-        return run("Benchmarks", command, log("benchmarks"), limit, **environment)
+        return run_benchmarks(times, log("benchmarks"), limit, "benchmarks/test_gpu.py", **environment)
 
     checks = [ensure_native(log("build"), limit)]
     for step in (tests, sanitizer, benchmarks):
         if step.__name__ in options.only:
             checks.append(step())
         # Written after each step, so that a run which is cut short still leaves a report.
-        found = json.loads(times.read_text() or "{}") if times.exists() else {}
-        results = {result["name"]: result for result in found.get("benchmarks", [])}
+        results = {name: entry for name, entry in journal.read(times).items() if "stats" in entry}
         report.write_text(render(card, versions, checks, results, options.rehearse), encoding="utf-8")
     print(f"\n{report.read_text(encoding='utf-8')}\nWritten to {report}")
     return int(any(check.outcome not in ("passed", "not run") for check in checks))

@@ -57,7 +57,9 @@ def device(benchmark):
         torch.cuda.empty_cache()
 
 
-def size(benchmark, full, small=2**15):
+def size(benchmark, full, small=2**18):
+    """The CPU's size is large enough to show the memory for a sample. The stand-in for a GPU is slow."""
+    small = small if benchmark.extra_info["device"] == "cpu" else min(small, 2**15)
     benchmark.extra_info["n"] = full if FULL_SIZE else small
     return benchmark.extra_info["n"]
 
@@ -110,6 +112,8 @@ def test_weighted(benchmark, device, who):
     n = size(benchmark, 10**8)
     weights = lognormal(n, device)
     cupy = cupy_for(device) if who == "cupy_choice" else None
+    if cupy and int(cupy.__version__.split(".")[0]) < 14:
+        pytest.skip("before CuPy 14, choice(p=) builds an n by n array")
 
     def ours():
         return gs.DistributedRandomSampler(n, weights=weights, device=device).indices()
@@ -126,6 +130,24 @@ def test_weighted(benchmark, device, who):
     drawn = measure(benchmark, work[who])
     # Drawing by weight moves the mean of the weights' logarithm from 0 to 1.
     assert float(weights[drawn].log().mean()) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.benchmark(group="gpu: weighted draws without replacement", timer=CLOCK)
+@pytest.mark.parametrize("who", ["gpusampler", "torch"])
+def test_without_replacement(benchmark, device, who):
+    n = size(benchmark, 10**8)
+    weights = lognormal(n, device)
+
+    def ours():
+        return gs.DistributedRandomSampler(n, weights=weights, replacement=False, device=device).indices()
+
+    def sort_of_waiting_times():
+        """`torch.multinomial` does this, but takes at most 2^24 weights. In float32, most times would tie."""
+        return torch.rand(n, dtype=torch.float64, device=device).log_().neg_().div_(weights).argsort()
+
+    drawn = measure(benchmark, ours if who == "gpusampler" else sort_of_waiting_times)
+    assert int(drawn.sum()) == n * (n - 1) // 2
+    assert float(weights[drawn[: n // 50]].log().mean()) == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.benchmark(group="gpu: curriculum build", timer=CLOCK)

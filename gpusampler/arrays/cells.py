@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from gpusampler.schedules import is_series
 
@@ -34,6 +35,10 @@ def open_column(value: Any, shrink: Callable[[Any], Any] = lambda column: column
         value = shrink(value.array.__arrow_array__())
     elif is_arrow(value):
         value = shrink(value)
+    elif hasattr(value, "__array__") and not (
+        is_tensor(value) or hasattr(value, "isna") or np.isscalar(value)
+    ):
+        value = np.asanyarray(value)
 
     missing = _missing(value)
     if missing is None or not missing.any():
@@ -47,9 +52,14 @@ def open_column(value: Any, shrink: Callable[[Any], Any] = lambda column: column
     return Cells(_plain(value), missing, row_numbers)
 
 
+def is_tensor(value: Any) -> bool:
+    """Return whether `value` is torch's or on a GPU, where a look at its cells would wait."""
+    return isinstance(value, Tensor) or hasattr(value, "__cuda_array_interface__")
+
+
 def is_array(value: Any) -> bool:
     """Return whether `value` has a type of its own for its cells, so that it must not be iterated."""
-    return hasattr(value, "dtype") or hasattr(value, "__array__")
+    return hasattr(value, "__array__") or is_tensor(value)
 
 
 def is_arrow(value: Any) -> bool:
@@ -89,8 +99,9 @@ def _missing(value: Any) -> NDArray[np.bool_] | None:
     if is_arrow(value):
         return np.asarray(value.is_null()) if value.null_count else None
     if isinstance(value, list | tuple):
-        if set(map(type, value)) <= {int, float}:  # among which NaN is a number
-            return None
+        kinds = set(map(type, value))
+        if kinds <= {str, list, tuple} or all(issubclass(kind, int | float | np.number) for kind in kinds):
+            return None  # among numbers, NaN is one too
         return np.fromiter(map(_is_missing, value), np.bool_, len(value))
     if hasattr(value, "isna"):
         mask = np.asarray(value.isna())

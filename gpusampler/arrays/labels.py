@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpusampler.arrays.cells import is_array, is_arrow, open_column
+from gpusampler.arrays.cells import is_array, is_arrow, is_tensor, open_column
 from gpusampler.arrays.vectors import filled, is_sized
 from gpusampler.checks import Number
 from gpusampler.streams.columns import UserArray
@@ -51,8 +51,6 @@ def as_labels(value: Any) -> Labels:
     """Return labels as numbers."""
     cells = open_column(value, _encode_arrow)
     labels = cells.present
-    if hasattr(labels, "column_names") and is_array(labels):  # an Arrow table
-        labels = np.asarray(labels)
     if not _have_names(labels):
         return Labels(filled("labels", cells))
     try:
@@ -71,23 +69,23 @@ def as_labels(value: Any) -> Labels:
 
 
 def _have_names(labels: Any) -> bool:
-    """Return whether the first label is a string or a tuple. A tuple of one number is that number."""
+    """Return whether the first label is a string or a tuple."""
     if isinstance(labels, Mapping) or not is_sized(labels) or not len(labels):
         return False
-    if hasattr(labels, "__cuda_array_interface__") or isinstance(labels, torch.Tensor):
-        return bool(labels.ndim == 2 and labels.shape[1] > 1)  # without a look, which would wait for a GPU
+    if is_tensor(labels):
+        return bool(labels.ndim == 2 and labels.shape[1] > 1)
     first = _python(getattr(labels, "iloc", labels)[0] if is_array(labels) else next(iter(labels)))
-    if isinstance(first, tuple) and len(first) == 1:
-        first = first[0]
     return isinstance(first, str | tuple)
 
 
 def _python(cell: Any) -> Any:
-    """Return a cell of any library as a number, a string or a tuple."""
+    """Return a cell of any library as a number, a string or a tuple. A row of one is that one."""
     if type(cell) in (str, int):
         return cell
     cell = cell.as_py() if hasattr(cell, "as_py") else cell.tolist() if hasattr(cell, "tolist") else cell
-    return tuple(map(_python, cell)) if isinstance(cell, list | tuple) else cell
+    if not isinstance(cell, list | tuple):
+        return cell
+    return _python(cell[0]) if len(cell) == 1 else tuple(map(_python, cell))
 
 
 def _encode_arrow(column: Any) -> Any:
@@ -100,7 +98,7 @@ def _coded(labels: Any) -> _Coded:
     if hasattr(labels, "factorize"):
         codes, distinct = labels.factorize()
         return _Coded(codes, list(map(_python, distinct.tolist())))
-    if hasattr(labels, "__cuda_array_interface__") or isinstance(labels, torch.Tensor):
+    if is_tensor(labels):
         labels = torch.as_tensor(labels).detach().cpu()
         labels = labels.double() if labels.is_floating_point() else labels
     if is_array(labels) and (labels := np.asarray(labels)).dtype != object:
@@ -136,4 +134,4 @@ def _coded_rows(fields: list[_Coded]) -> _Coded:
         width = len(field.distinct)
         pairs, codes = np.unique(codes * width + field.codes, return_inverse=True)
         rows = [(*rows[pair // width], field.distinct[pair % width]) for pair in pairs.tolist()]
-    return _Coded(codes, rows)
+    return _Coded(codes, rows) if len(fields) > 1 else fields[0]

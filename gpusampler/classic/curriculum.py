@@ -157,6 +157,10 @@ class CurriculumOrder(Order[CurriculumStream]):
     def bytes_a_sample(self) -> int:
         return 15 if self.weights else 7
 
+    @property
+    def keeps_arrays(self) -> bool:
+        return self.layout.feedback or len(starts_and_falls(self.changes)) > 1
+
     def pools(self, loading: Loading) -> Pools:
         """Return the metrics' pools, with no stage yet."""
         criteria = [

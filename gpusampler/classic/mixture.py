@@ -35,6 +35,7 @@ class MixtureOrder(Order[StagedStream]):
     changes: Sequence[Change]
     temperature: Number
     labels: UserArray | None = None
+    bytes_a_sample = 11
 
     @property
     def arrays(self) -> Sequence[UserArray]:

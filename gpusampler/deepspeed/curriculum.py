@@ -42,7 +42,7 @@ class _IndexFileOrder(CurriculumOrder):
 
     @property
     def bytes_a_sample(self) -> int:
-        return 7 + 4 * len(self.metrics)
+        return 7 if len(self.metrics) > 1 else 4
 
     def pools(self, loading: Loading) -> Pools:
         backend = loading.backend

@@ -173,12 +173,10 @@ def _bind_or_explain(order: Order[S], loading: Loading) -> S:
     except (torch.cuda.OutOfMemoryError, MemoryError) as error:
         if not order.arrays:
             raise
-        n = max(len(array.data) for array in order.arrays)
-        moved = sum(array.data.nbytes for array in order.arrays if array.data.device != backend.device)
-        needed = (moved + n * order.bytes_a_sample) / 2**30
+        needed = order.bytes_needed(backend.device) / 2**30
         kind = MemoryError if isinstance(error, MemoryError) else torch.cuda.OutOfMemoryError
         raise kind(
-            f"building a sampler over {n:,} samples needs about {needed:.2f} GiB on {backend.device}; "
+            f"this sampler needs about {needed:.2f} GiB on {backend.device}; "
             f"free some, or choose another device ({error})"
         ) from None
 

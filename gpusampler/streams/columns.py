@@ -42,6 +42,8 @@ class Column(NamedTuple):
     least: int
     most: int
     digest: int
+    borrowed: bool = True
+    """Whether `values` may be the user's own memory."""
 
     @classmethod
     def load(cls, backend: Backend, array: UserArray, ids: Tensor | None = None) -> Column:
@@ -50,8 +52,10 @@ class Column(NamedTuple):
         Waits for the device.
         """
         array.refuse_missing(ids)
-        values = sig.Values.of(backend.take(array.data), real=array.weights, ids=ids)
-        column = cls(array.name, values, *summarize(backend, values, len(array.data if ids is None else ids)))
+        data = backend.take(array.data)
+        values = sig.Values.of(data, real=array.weights, ids=ids)
+        summary = summarize(backend, values, len(array.data if ids is None else ids))
+        column = cls(array.name, values, *summary, borrowed=data is array.data)
         largest = max(-column.least, column.most)
         if array.weights and (column.least < 0 or largest >= sig.INFINITE_KEY):
             weights = array.data.double()
@@ -73,8 +77,9 @@ class Column(NamedTuple):
         return float_of_key(key) if self.is_float else key + self.values.bias
 
     def owned(self, backend: Backend) -> Column:
-        """Return this column with a copy of the data, which the user cannot change under us."""
-        return self._replace(values=self.values._replace(data=backend.copy(self.values.data)))
+        """Return this column with data that the user cannot change under us."""
+        data = backend.copy(self.values.data) if self.borrowed else self.values.data
+        return self._replace(values=self.values._replace(data=data), borrowed=False)
 
 
 class Loading:

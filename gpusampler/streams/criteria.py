@@ -144,7 +144,9 @@ class ByPlace(Criterion):
         listed = (
             given.view(id_dtype(n)) if given.element_size() == id_dtype(n).itemsize else given.to(id_dtype(n))
         )
-        super().__init__(Column(ids.name, sig.Values.of(listed), least=1, most=n, digest=0))
+        super().__init__(
+            Column(ids.name, sig.Values.of(listed), least=1, most=n, digest=0, borrowed=ids.borrowed)
+        )
         self.bottom, self.top = 1, n
 
     def _level(self, difficulty: Number) -> int:

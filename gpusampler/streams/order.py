@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, Generic, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from gpusampler.backends import Backend
@@ -47,8 +48,19 @@ class Order(ABC, Generic[S_co]):
 
     @property
     def bytes_a_sample(self) -> int:
-        """What binding takes at its peak, beside the arrays themselves."""
-        return 10
+        """What its stream takes at its peak, beside the arrays themselves."""
+        return 0
+
+    @property
+    def keeps_arrays(self) -> bool:
+        """Whether its stream keeps copies of the arrays."""
+        return False
+
+    def bytes_needed(self, device: torch.device) -> int:
+        """Return the least free memory with which it can be bound and drawn from."""
+        copied = [array.data for array in self.arrays if self.keeps_arrays or array.data.device != device]
+        samples = max((len(array.data) for array in self.arrays), default=0)
+        return sum(data.nbytes for data in copied) + samples * self.bytes_a_sample
 
     @abstractmethod
     def bind(self, loading: Loading) -> S_co:

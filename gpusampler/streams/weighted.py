@@ -98,14 +98,11 @@ class WeightedOrder(Order[IndexStream]):
     """Each position is an independent draw by weight."""
 
     weights: UserArray
+    bytes_a_sample = 10
 
     @property
     def arrays(self) -> Sequence[UserArray]:
         return [self.weights]
-
-    @property
-    def bytes_a_sample(self) -> int:
-        return 10
 
     def bind(self, loading: Loading) -> IndexStream:
         return _WeightedStream(loading.backend, loading.column(self.weights))

@@ -24,7 +24,8 @@ class WeightedShuffleOrder(Order[IndexStream]):
     """Each epoch lists all samples once, heavier ones tending to come first and weightless ones last."""
 
     weights: UserArray
-    bytes_a_sample = 27
+    bytes_a_sample = 19
+    keeps_arrays = True
 
     @property
     def arrays(self) -> Sequence[UserArray]:

@@ -139,9 +139,7 @@ def test_running_out_of_memory_says_how_much_is_needed_and_can_be_retried(stand_
     machine = stand_in(capacity=2**20)
     n = 2**21
     sampler = gs.DistributedRandomSampler(n, weights=np.ones(n, np.float32))
-    with pytest.raises(
-        torch.cuda.OutOfMemoryError, match=r"2,097,152 samples needs about 0\.03 GiB on cuda:0"
-    ):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"this sampler needs about 0\.03 GiB on cuda:0"):
         next(iter(sampler))
     machine.capacity = int(0.035 * 2**30)
     assert 0 <= next(iter(sampler)) < n

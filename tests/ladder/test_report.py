@@ -1,6 +1,5 @@
 """The command that reports on a GPU has to work the first time that it meets one."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -9,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import gpu_report
+from benchmarks import gpu_report, journal
 from gpusampler import backends, selfcheck
 from tests.processes import ROOT
 
@@ -54,6 +53,9 @@ def test_a_rehearsal_in_a_checkout_that_has_no_native_library(tmp_path):
     assert "| Native library | passed | built in place |" in report
     assert "| Tests | passed | `3 passed" in report
     assert report.count("not judged |") == len(gpu_report.TARGETS) - 1  # CuPy's time is missing
+    rows = [line.split(" | ") for line in report.splitlines() if line.startswith("| `test_")]
+    host_bytes = {row[0]: float(row[-1].strip(" |").replace(",", "")) for row in rows}
+    assert 8 <= max(host_bytes.values()) < 150, host_bytes  # an object for each sample would take more
 
 
 @pytest.mark.slow
@@ -61,7 +63,6 @@ def test_a_report_from_the_stand_in(stand_in, monkeypatch, tmp_path):
     """The steps take their branches for a GPU, and a program that finds an error plays the sanitizer."""
     stand_in()
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a stand-in")
-    monkeypatch.setattr(sys.modules["cupy"], "__version__", "0", raising=False)
     program(tmp_path, "compute-sanitizer", 'echo "$GPUSAMPLER_BACKEND $1 $2: 1 error"; exit 1')
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("PYTEST_PLUGINS", "tests.ladder.rehearsal")
@@ -70,11 +71,35 @@ def test_a_report_from_the_stand_in(stand_in, monkeypatch, tmp_path):
     report = (tmp_path / "gpu.md").read_text()
     assert "on a stand-in" in report
     assert "| compute-sanitizer | FAILED | `cuda --tool memcheck: 1 error` |" in report
-    assert "| Benchmarks | passed | `15 passed" in report, (tmp_path / "gpu-benchmarks.log").read_text()
+    assert "| Benchmarks | passed | `17 passed" in report, (tmp_path / "gpu-benchmarks.log").read_text()
     assert "| 0 stalls | met |" in report
     assert report.count("| met |") + report.count("| MISSED |") == len(gpu_report.TARGETS)
-    times = json.loads((tmp_path / "gpu-benchmarks.json").read_text())["benchmarks"]
+    times = journal.read(tmp_path / "gpu-benchmarks.jsonl").values()
     assert {each["extra_info"]["device"] for each in times} == {"cuda"}
+
+
+FAULTY = """
+import os, signal, pytest
+
+@pytest.mark.parametrize("kind", ["first", "killed", "wrong", "wasteful"])
+def test(benchmark, kind):
+    benchmark.extra_info["n"] = 10**5
+    benchmark.pedantic(lambda: [b"x" * (500 + i % 2) for i in range(10**5 if kind == "wasteful" else 1)])
+    if kind == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    assert kind != "wrong"
+"""
+
+
+@pytest.mark.slow
+def test_a_benchmark_that_is_killed_or_wrong_loses_only_its_own_figures(tmp_path):
+    (tmp_path / "test_faulty.py").write_text(FAULTY)
+    quick = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "pytest_benchmark.plugin"}
+    times, tests = tmp_path / "times", str(tmp_path / "test_faulty.py")
+    check = gpu_report.run_benchmarks(times, tmp_path / "log", 100, tests, **quick)
+    assert check[1:] == ("FAILED", "no figures from `test[killed]`, `test[wrong]`")
+    peaks = {name: entry["peak"] / 10**5 for name, entry in journal.read(times).items() if "stats" in entry}
+    assert peaks == {"test[first]": pytest.approx(0, abs=20), "test[wasteful]": pytest.approx(550, rel=0.1)}
 
 
 def test_the_sanitizers_program_fails_on_a_wrong_answer(monkeypatch):

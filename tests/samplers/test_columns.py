@@ -157,6 +157,8 @@ def test_so_are_categories_and_the_rows_of_arrays():
     unused = ["unused", *dict.fromkeys(NAMES)]
     for column in (
         np.array(NAMES),
+        np.array(NAMES)[:, None],
+        pd.DataFrame({"language": NAMES}),
         pd.Series(NAMES, index=range(9, 1, -1), dtype="string"),
         pd.Categorical(NAMES, unused),
         pd.Series(pd.Categorical(NAMES, unused, ordered=True)),
@@ -263,3 +265,16 @@ def test_a_hugging_face_column_is_read_through_arrow_and_never_rounded():
         TypeError, match=r"values must be one column; found a dataset with the columns \['score'"
     ):
         Metric(data, HALF)
+
+
+def test_any_other_column_is_read_as_numpy_reads_it():
+    class Other:
+        def __init__(self, cells):
+            self.cells = objects(cells)
+
+        def __array__(self, dtype=None, copy=None):
+            return self.cells
+
+    lengths = as_lengths(Other([[7, 7], None, np.ones(3)]))
+    assert (lengths.data.tolist(), lengths.missing.tolist()) == ([2, 0, 3], [False, True, False])
+    check_numbering(Other(NAMES), NAMES)

@@ -35,7 +35,7 @@ for message, make in [
 ]:
     with pytest.raises(ValueError, match=message):
         make()
-with pytest.raises(MemoryError, match=r"over 200,000,000 samples needs about 1.68 GiB on cpu"):
+with pytest.raises(MemoryError, match=r"this sampler needs about 1.68 GiB on cpu"):
     PrioritySampler(np.ones(200_000_000, np.uint8), batch_size=1, device="cpu")
 """
 

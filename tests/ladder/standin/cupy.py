@@ -87,6 +87,7 @@ def module(machine, path):
 
     cupy = types.ModuleType("cupy")
     cupy.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
+    cupy.__version__ = "14.2.0"
     cupy.RawModule, cupy.ndarray = RawModule, Array
     cupy.cuda = types.SimpleNamespace(Device=machine.on_device)
     cupy.asarray = lambda values: Array(torch.from_numpy(values).cuda())
