@@ -212,7 +212,7 @@ def _rows(t: Trial) -> tuple[sig.Plans, Tensor]:
 
 
 def _meetings(t: Trial) -> sig.Meetings:
-    """Laps of 21 batches of 5 in 3 runs, from a label of 21 cells, 4 of 3 and 36 of 2."""
+    """Laps of 21 batches of 5 in 3 sets, from a label of 21 cells, 4 of 3 and 36 of 2."""
     segments = [0, 21, 33, 105], [21, 3, 2], [0, 0, 4], [0, 1, 1], [1, 40, 40], [21, 2, 2]
     plans, rows = _plans(t, 21, [21, 3, 21], *segments, [0, *range(243, 443, 5)], [243, *[5] * 40])
     return sig.Meetings(rows, t.ints(0, 2**62), plans, sig.Divisor.of(5), _SEED, _DOMAIN)
@@ -465,7 +465,7 @@ def fill_rows(t: Trial) -> Results:
 
 @_case
 def fill_distinct(t: Trial) -> Results:
-    keys = t.random.integers(0, 12, (N, 5 * sig.RUN)) + 2**32 * (np.arange(5 * sig.RUN) >= 35)
+    keys = t.random.integers(0, 12, (N, 5 * sig.SET)) + 2**32 * (np.arange(5 * sig.SET) >= 35)
     sorting = t.put(keys.ravel()), t.put(keys.argsort(kind="stable").ravel())
     yield t.run(
         sig.FillDistinct(t.zeros(), _meetings(t), *sorting, t.ints(0, 2**50), sig.Divisor.of(3), 2**56)

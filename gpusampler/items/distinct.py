@@ -75,9 +75,9 @@ class DistinctLabels(Items):
         # A class is two segments: its labels that give filler, and the others.
         sizes, each = np.column_stack([extra, labels - extra]).ravel(), np.repeat(cells, 2)
         each[::2] += 1
-        runs = -(-batches // sig.RUN)
-        large = each > max((batches // runs - 3) * runs, 1)
-        numbers = np.array([batches, runs, sizes[large] @ each[large]])
+        sets = -(-batches // sig.SET)
+        large = each > max((batches // sets - 3) * sets, 1)
+        numbers = np.array([batches, sets, sizes[large] @ each[large]])
         before = np.column_stack([0 * extra, extra]).ravel()
         classes = (np.repeat(column, 2) for column in (running(labels)[:-1], labels, cells))
         return [numbers, running(sizes * each), each, before, *classes]
@@ -91,7 +91,7 @@ class DistinctLabels(Items):
     def expand(self, backend: Backend, plans: sig.Plans, seed: int, drawn: Drawn) -> tuple[Tensor, Array]:
         assert drawn.keys is not None
         assert drawn.shuffles is not None
-        count, size, cells = len(drawn.items), self._size * self._groups, sig.RUN * self._groups
+        count, size, cells = len(drawn.items), self._size * self._groups, sig.SET * self._groups
         out, at_once = backend.empty(count * size), max(backend.largest_block // cells, 1)
         for first in range(0, count, at_once):
             some, part = slice(first, first + at_once), out[first * size : (first + at_once) * size]

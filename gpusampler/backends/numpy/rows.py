@@ -12,7 +12,7 @@ from gpusampler.backends.numpy import common
 from gpusampler.backends.numpy.blend import first_not, ids_at, words_at
 from gpusampler.backends.numpy.common import u64
 
-_ONE, _RUN = u64(1), u64(sig.RUN)
+_ONE, _SET = u64(1), u64(sig.SET)
 _CELL_STARTS, _CELL_PLACES = range(2)
 _FIRST_ROWS, _FIRST_ENTRIES, _COSTS, _ENDS, _GROUPS, _FIRST_MEMBERS, _BOUNDS = range(2, 9)
 _NUMBERS, _FIRST_CELLS, _CELLS_EACH, _FIRST_IN_CLASS = range(2, 6)
@@ -80,8 +80,8 @@ def fill_rows(k: sig.FillRows, items: slice) -> None:
     raw_array(k.out)[items] = plan.indices(group + common.permuted(member, size, *key))
 
 
-class _Runs:
-    """The run of each of some batches, which is its batch number `batch` of `size`."""
+class _Sets:
+    """The set of each of some batches, which is its batch number `batch` of `size`."""
 
     def __init__(self, meetings: sig.Meetings, item: Array) -> None:
         self._meetings, self._key = meetings, raw_array(meetings.keys)[item]
@@ -94,7 +94,7 @@ class _Runs:
         return common.random_bits(self._meetings.seed, self._meetings.domain + use, self._key + position)
 
     def locate(self, x: Array) -> tuple[Array, ...]:
-        """Return the segment of each run's cell x, its label's place there, and its place in the label."""
+        """Return the segment of each set's cell x, its label's place there, and its place in the label."""
         down = x % self.size * self.count
         start, width = x // self.size * self._batches + down, np.minimum(self.count, self._batches - down)
         turn = common.multiply_high(self.random(0, start)[0], width) * (start >= self._unturned)
@@ -106,28 +106,28 @@ class _Runs:
 
 def key_labels(k: sig.KeyLabels, items: slice) -> None:
     groups = u64(k.meetings.groups.value)
-    item, x = np.divmod(common.numbers(items), _RUN * groups)
-    runs = _Runs(k.meetings, item.view(np.int64))
-    used = x < runs.size * groups
-    segment, label, _ = runs.locate(x * used)
-    cell = runs.plan.at(_FIRST_CELLS, segment) + label * runs.plan.at(_CELLS_EACH, segment)
-    key = runs.random(1, cell * runs.count + runs.number)[0] & u64(2**32 - 1)
+    item, x = np.divmod(common.numbers(items), _SET * groups)
+    sets = _Sets(k.meetings, item.view(np.int64))
+    used = x < sets.size * groups
+    segment, label, _ = sets.locate(x * used)
+    cell = sets.plan.at(_FIRST_CELLS, segment) + label * sets.plan.at(_CELLS_EACH, segment)
+    key = sets.random(1, cell * sets.count + sets.number)[0] & u64(2**32 - 1)
     raw_array(k.out)[items] = np.where(used, key, u64(2**32))
 
 
-def _cells_taken(k: sig.FillDistinct, runs: _Runs, item: Array, column: Array) -> Any:
+def _cells_taken(k: sig.FillDistinct, sets: _Sets, item: Array, column: Array) -> Any:
     groups, keys, order = k.meetings.groups.value, k.keys.numpy(), k.order.numpy().ravel()
-    random = runs.random(2, runs.number * u64(groups) + column)[0]
-    column, height, batch = (each.view(np.int64) for each in (column, runs.size, runs.batch))
-    start, top = item * sig.RUN * groups, column * height
+    random = sets.random(2, sets.number * u64(groups) + column)[0]
+    column, height, batch = (each.view(np.int64) for each in (column, sets.size, sets.batch))
+    start, top = item * sig.SET * groups, column * height
 
     def key(place: Array) -> Any:
         return keys[start + order[start + place.clip(0, height * groups - 1)]]
 
     low, high, above, below = np.zeros_like(height), height.copy(), key(top - 1), key(top + height)
-    for _ in range(sig.RUN):
+    for _ in range(sig.SET):
         low += (column > 0) & (low < high) & (key(top + low) == above)
-    for _ in range(sig.RUN):
+    for _ in range(sig.SET):
         high -= (column + 1 < groups) & (low < high) & (key(top + high - 1) == below)
     turn = common.multiply_high(random, (high - low).view(u64)).view(np.int64)
     turned = low + (batch - low + turn) % np.maximum(high - low, 1)
@@ -139,10 +139,10 @@ def fill_distinct(k: sig.FillDistinct, items: slice) -> None:
     cell, member = np.divmod(common.numbers(items), size)
     item, column = np.divmod(cell, u64(k.meetings.groups.value))
     item = item.view(np.int64)
-    runs = _Runs(k.meetings, item)
-    plan, (segment, label, within) = runs.plan, runs.locate(_cells_taken(k, runs, item, column))
+    sets = _Sets(k.meetings, item)
+    plan, (segment, label, within) = sets.plan, sets.locate(_cells_taken(k, sets, item, column))
     first, label = plan.at(_CLASS_STARTS, segment), label + plan.at(_FIRST_IN_CLASS, segment)
-    label = first + common.permuted(label, plan.at(_CLASS_SIZES, segment), *runs.random(3, first))
+    label = first + common.permuted(label, plan.at(_CLASS_SIZES, segment), *sets.random(3, first))
     labelled = plan.count(_SIZES) > 0
     samples = np.where(labelled, plan.at(_SIZES, label), _ONE)
     start = np.where(labelled, plan.at(_STARTS, label), label)
