@@ -116,39 +116,42 @@ class PackedRows(BudgetRows):
 
     def _deal(self, groups: _Groups, count: int) -> _Packing | None:
         """Deal to `count` rows, in rounds of one sample for each of the emptiest; None if they overflow."""
-        ends, dealt, made = groups.counts.cumsum(), 0, 0
-        total, most, rounds = int(ends[-1]), self.most_samples, []
+        # One more group, which has no end and no length, stands for what lies beyond the last sample.
+        bounds, lengths = np.append(running(groups.counts), 2**62), np.append(groups.lengths, 0)
+        total, most, rounds, dealt, made = int(bounds[-2]), self.most_samples, [], 0, 0
+        narrow = np.min_scalar_type(self.budget + 1)  # 16 bits sort several times faster
         patterns = np.array([[0], [count], [0], [-1]], np.int64)  # load, rows, samples and last addition
         while dealt < total and count <= total:
-            patterns = patterns[:, np.argsort(patterns[0] + (patterns[2] >= most) * 2**40, kind="stable")]
+            key = patterns[0].astype(narrow)
+            key[patterns[2] >= most] = self.budget + 1
+            patterns = patterns.take(key.argsort(kind="stable"), axis=1)
             load, rows, samples, _ = patterns
-            reach = rows.cumsum()
+            edges = running(rows) + dealt  # of the samples that each pattern is meant
+            meant = bounds.searchsorted(edges, side="right") - 1
             # A row waits if the emptiest would still be emptier after getting the sample meant for this one.
-            next_up = np.searchsorted(ends, np.minimum(dealt + reach - rows, total - 1), side="right")
-            waits = (load - load[0] >= groups.lengths[next_up]) | (samples >= most)
-            served = int(waits.argmax()) if waits.any() else len(waits)
-            width, length = int(reach[served - 1]), int(groups.lengths[next_up[0]])
-            each = min((int(ends[next_up[0]]) - dealt) // width, most - int(samples[:served].max()))
-            if served < len(waits) and samples[served] < most:
-                each = min(each, int(load[served] - load[0]) // length)
-            each = max(each, 1)  # more than one only while a single length lasts for whole rounds
+            waits = (load - load[0] >= groups.lengths.take(meant[:-1], mode="clip")) | (samples >= most)
+            served = int(waits.argmax()) or len(waits)
+            width = int(edges[served]) - dealt
+            each = (int(bounds[meant[0] + 1]) - dealt) // width  # if one length lasts for whole rounds
+            if each > 1 and served < len(waits) and samples[served] < most:
+                each = min(each, int(load[served] - load[0]) // int(lengths[meant[0]]))
+            each = max(min(each, most - int(samples[:served].max())), 1) if each > 1 else 1
 
-            inside = ends[next_up[0] : np.searchsorted(ends, dealt + width)] - dealt
-            stops = np.union1d(reach[:served], inside)
-            starts = np.concatenate([[0], stops[:-1]])
-            pieces = patterns[:, np.searchsorted(reach, starts, side="right")]
-            pieces[1] = stops - starts
-            group = np.searchsorted(ends, dealt + starts[starts < total - dealt], side="right")
-            given = pieces[:, : len(group)]
-            rounds.append(np.stack([given[3], group, np.full_like(group, each)]))
-            given[0] += groups.lengths[group] * each
+            patterns, group = _cut(patterns, edges[: served + 1], meant[: served + 1], bounds)
+            group = group[: group.searchsorted(len(groups.counts))]
+            given = patterns[:, : len(group)]
+            rounds.append((given[3].copy(), group, np.full(len(group), each)))
+            given[0] += lengths.take(group) * each
             given[2] += each
-            given[3] = made + np.arange(len(group))
+            given[3] = np.arange(made, made + len(group))
             if given[0].max() > self.budget:
                 return None
-            patterns = np.concatenate([pieces, patterns[:, served:]], axis=1)
             dealt, made = dealt + width * each, made + len(group)
-        return _Packing(patterns[1], patterns[3], *np.concatenate(rounds, axis=1)) if rounds else None
+        return (
+            _Packing(patterns[1], patterns[3], *map(np.concatenate, zip(*rounds, strict=True)))
+            if rounds
+            else None
+        )
 
     def _best_fit(self, groups: _Groups) -> _Packing:
         """Put each sample, longest first, into the fullest row that has room for it."""
@@ -170,6 +173,27 @@ class PackedRows(BudgetRows):
                 left -= used * each
         _, lasts, _, counts = np.array(patterns[:-1], np.int64).T
         return _Packing(counts, lasts, *np.array(additions, np.int64).T)
+
+
+def _cut(patterns: Array, edges: Array, meant: Array, bounds: Array) -> tuple[Array, Array]:
+    """Cut the first patterns, whose rows are meant the samples between `edges`, where a group ends.
+
+    `meant` is the group at each edge. Return all patterns, and the group of each piece of the first ones.
+    """
+    served, more = len(edges) - 1, meant[1:] - meant[:-1] - (bounds.take(meant[1:]) == edges[1:])
+    cut = np.repeat(np.arange(served), more)  # a pattern stands here once for each cut
+    if not len(cut):
+        return patterns, meant[:-1]
+    places = cut + np.arange(1, len(cut) + 1)  # of the pieces that are not their pattern's first
+    added = np.zeros(patterns.shape[1] + len(cut), np.int64)
+    added[places] = 1
+    owner = np.arange(len(added)) - added.cumsum()
+    group, starts = (each.take(owner[: served + len(cut)]) for each in (meant, edges))
+    group[places] += np.arange(1, len(cut) + 1) - cut.searchsorted(cut)
+    starts[places] = bounds[group[places]]
+    patterns = patterns.take(owner, axis=1)
+    patterns[1, : len(group)] = np.append(starts[1:], edges[-1]) - starts
+    return patterns, group
 
 
 class _Groups(NamedTuple):
