@@ -77,18 +77,27 @@ def fill_buckets(k: sig.FillBuckets, items: slice) -> None:
         np.pad(places, (0, sig.BUCKET_DIGITS), "edge"), sig.BUCKET_DIGITS
     )
     rows = k.buckets.table.numpy().reshape(-1, sig.BUCKET_WORDS).view(np.uint8)[items]
-    rows[:, : sig.BUCKET_DIGITS] = np.minimum((ahead[first] - low[:, None]).view(u64), 255)
+    rows[:, : sig.BUCKET_DIGITS] = np.minimum((ahead[first] - low[:, None]).view(u64), u64(255))
     rows[:, sig.BUCKET_DIGITS] = 255
     rows[:, -5], rows.view(np.uint32)[:, -1] = (first + start) >> 32, first + start
 
 
 def _find_in_buckets(buckets: sig.Buckets, sums: Array, x: Array) -> Array:
-    """The digits only save time, so this goes by the sums, from one bucket's first to the next one's."""
     assert buckets.table is not None
-    rows, number = buckets.table.numpy().reshape(-1, sig.BUCKET_WORDS).view(np.uint8), _place(buckets, x) >> 8
-    high, low = rows[:, -5], rows.view(np.uint32)[:, -1]
-    first, last = (high[each].astype(np.int64) << 32 | low[each] for each in (number, number + 1))
-    return common.bisect(sums, x, first, last)
+    table, place = buckets.table.numpy().reshape(-1, sig.BUCKET_WORDS), _place(buckets, x)
+    rows, wanted = table.take(place >> 8, axis=0).view(np.uint8), place.astype(np.uint8)
+    below = (rows >= wanted[:, None]).argmax(axis=1)
+    slot: Array = _first(rows) + below
+    unsure = np.flatnonzero((below == sig.BUCKET_DIGITS) | (rows[np.arange(len(x)), below] == wanted))
+    if len(unsure):
+        last = _first(table[(place[unsure] >> 8) + 1].view(np.uint8))
+        slot[unsure] = common.bisect(sums, x[unsure], slot[unsure], last)
+    return slot
+
+
+def _first(rows: Array) -> Array:
+    first: Array = rows[:, -5].astype(np.int64) << 32 | rows.view(np.uint32)[:, -1]
+    return first
 
 
 def draw_weighted(k: sig.DrawWeighted, items: slice) -> None:
