@@ -91,7 +91,7 @@ class TokenFiles(Documents):
         return self._piece(document, *self._bounds[document : document + 2].tolist())
 
     def __repr__(self) -> str:
-        return f"<TokenFiles: {self._tokens:,} tokens in {len(self._files):,} file(s)>"
+        return f"TokenFiles of {self._tokens:,} tokens in {len(self._files):,} file(s)"
 
     @property
     def _lengths(self) -> NDArray[Any]:

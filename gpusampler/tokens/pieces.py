@@ -41,7 +41,12 @@ class Pieces(Dataset[Sample]):
         return self._documents._piece(*self._cut.locate(checked_index(index, self._cut.count)))
 
     def __repr__(self) -> str:
-        return f"<{self._cut.text}: {len(self):,} pieces of {len(self._cut.firsts) - 1:,} documents>"
+        counts = np.diff(self._cut.firsts)
+        documents, cut = np.count_nonzero(counts), np.count_nonzero(counts > 1)
+        return (
+            f"{self._cut.text} of {self._cut.tokens:,} tokens: {len(self):,} pieces from {documents:,} "
+            f"documents, of which {cut / (documents or 1):.1%} are cut"
+        )
 
     def document_ids(self) -> Tensor:
         """Return each piece's document, as int64, so that `scores[ids]` gives a score to each piece."""

@@ -39,7 +39,7 @@ class Windows(Dataset[Sample]):
         return self._documents._window(start, start + self._lengths)
 
     def __repr__(self) -> str:
-        return f"<{self._cut.text}: {len(self):,} windows>"
+        return f"{self._cut.text} of {self._cut.tokens:,} tokens: {len(self):,} windows"
 
 
 class WindowCut:
