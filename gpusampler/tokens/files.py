@@ -103,7 +103,7 @@ class TokenFiles(Documents):
         if not self._unscanned:
             return self._known
         found, total = [self._known], sum(file.tokens for file in self._unscanned)
-        hidden = True if os.environ.get("RANK", "0") != "0" else None  # None: unless it is a terminal
+        hidden = os.environ.get("RANK", "0") != "0"
         with tqdm(total=total, desc="scan", unit=" tokens", unit_scale=True, delay=1, disable=hidden) as bar:
             for number, file in enumerate(self._files):
                 if file in self._unscanned:
@@ -181,7 +181,7 @@ class TokenFiles(Documents):
         if dtype is not None and all(each.dtype != dtype for each in self._files):
             yield f"{file.path}: it says that it holds {file.dtype.name}, so dtype={dtype.name} is not used"
         head = file.head()
-        if file.dtype.itemsize == 2 and len(head) >= 64 and head[1::2].max() < 4 and head.max() > 255:
+        if file.dtype.itemsize == 2 and len(head) >= 64 and head[1::2].max() < 4 <= head.max():
             yield f"{file.path}: every second token is below 4, as when uint32 is read as uint16; check dtype"
         if self._delimiter and file in self._unscanned:
             tokens = file.read(0, min(file.tokens, _CHUNK))

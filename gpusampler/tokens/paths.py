@@ -23,41 +23,41 @@ def find_files(paths: Any) -> list[Path]:
             raise TypeError(f"paths must be a path, a pattern or a list of those; found {name!r:.60}")
     if not names or "" in names:
         raise ValueError("paths must not be empty")
-    files = [file for name in names for file in _named_by(os.path.expanduser(name))]
+    named = [path for name in names for path in _named_by(os.path.expanduser(name))]
     if not hasattr(paths, "__getitem__"):  # A set or `Path.glob` has another order on each machine.
-        files = _in_order(files)
-    ((file, count),) = Counter(map(os.path.realpath, files)).most_common(1)
+        named = _in_order(named)
+    ((path, count),) = Counter(map(os.path.realpath, named)).most_common(1)
     if count > 1:
-        raise ValueError(f"paths must name each file once; found {file} {count} times")
-    return files
+        raise ValueError(f"paths must name each file once; found {path} {count} times")
+    return list(dict.fromkeys(map(_data_file, named)))
 
 
 def _named_by(name: str) -> list[Path]:
     if os.path.isfile(name):
-        return [_data_file(name)]
+        return [Path(name)]
     if os.path.isfile(f"{name}.idx"):  # Megatron's prefix, under which it also makes a folder for its cache
-        return [_data_file(f"{name}.idx")]
+        return [Path(f"{name}.bin")]
     if os.path.isdir(name):
         pattern = os.path.join(name, "*.bin")
         raise ValueError(f"{name}: it is a folder; name its token files with a pattern, such as {pattern!r}")
-    files = {_data_file(each) for each in glob.glob(name, recursive=True) if not os.path.isdir(each)}
-    if not files:
+    paths = _in_order(Path(each) for each in set(glob.glob(name, recursive=True)) if not os.path.isdir(each))
+    if not paths:
         cause = "no file matches this pattern" if glob.has_magic(name) else "no such file"
         raise FileNotFoundError(f"{name}: {cause}")
-    kinds = {re.sub(r"\d+", "", file.suffix): file.name for file in _in_order(files)}
+    kinds = {re.sub(r"\d+", "", _data_file(path).suffix): path.name for path in paths}
     if len(kinds) > 1:  # Any file at all would pass for raw tokens.
         raise ValueError(
             f"{name}: the pattern matches files of several kinds, such as {listing(list(kinds.values()))}; "
             "make it match only tokens, or give a list of patterns"
         )
-    return _in_order(files)
+    return paths
 
 
-def _data_file(name: str) -> Path:
-    """Return the file of tokens that `name` is, or that it lies beside as an index."""
-    name = re.sub(r"\.ds\.(index|metadata|loss)$", ".ds", re.sub(r"\.idx$", ".bin", name))
-    return Path(name).absolute()
+def _data_file(path: Path) -> Path:
+    """Return the file of tokens that `path` is, or that it lies beside as an index."""
+    name = re.sub(r"\.ds\.(index|metadata|loss)$", ".ds", re.sub(r"\.idx$", ".bin", path.name))
+    return path.absolute().with_name(name)
 
 
-def _in_order(files: Iterable[Path]) -> list[Path]:
-    return sorted(files, key=lambda file: [natural_order(Path(part)) for part in file.parts])
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: [natural_order(Path(part)) for part in path.parts])

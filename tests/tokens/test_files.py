@@ -59,7 +59,7 @@ def test_each_format_gives_its_documents_in_the_order_of_the_numbers(name, wide)
         shard = [[], *documents[3 * number : 3 * number + 3], []]
         write(Path(f"part{number // 6 + 9}/shard_{2 * number}{suffix}"), shard, dtype)
     write(Path(f"part9/shard_3{suffix}"), [], dtype)
-    for paths in (f"*/*{suffix}", "**/*", Path().glob(f"*/*{suffix}"), ["part9/*", Path("part10/*")]):
+    for paths in (f"*/*{suffix}", "**/*", Path().glob("*/*"), ["part9/*", Path("part10/*")]):
         files = TokenFiles(paths, **options)
         assert tokens_of(files) == documents
     assert files._lengths.tolist() == [len(document) for document in documents]

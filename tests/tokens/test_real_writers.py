@@ -19,10 +19,10 @@ WIDE = [[128000, 791, 5679, 128001], [], [70000, 0, 65536, 13, 128001]]
 
 
 def write_all(folder):
+    olmo = pytest.importorskip("olmo_core.data.utils")
     indexed = pytest.importorskip("megatron.core.datasets.indexed_dataset")
     datatrove = pytest.importorskip("datatrove.pipeline.tokens.tokenizer")
     for_megatron = pytest.importorskip("datatrove.pipeline.tokens.megatron_tokenizer")
-    olmo = pytest.importorskip("olmo_core.data.utils")
     for name, documents, width in [("narrow", NARROW, 2), ("wide", WIDE, 4)]:
         builder = indexed.IndexedDatasetBuilder(
             f"{folder}/megatron_{name}.bin", {2: np.uint16, 4: np.int32}[width]
