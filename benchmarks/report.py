@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BEGIN, END = "<!-- benchmarks.report: begin -->", "<!-- benchmarks.report: end -->"
 NOT_PEERS = ("native", "numpy", "floor")
 PACKAGES = ("torch", "numpy", "scipy", "spdl", "deepspeed", "torchrl", "transformers", "trl", "lhotse")
+PACKAGES += ("megatron-core", "ai2-olmo-core")
 
 Result = dict[str, Any]
 Rows = dict[str, dict[str, Result]]

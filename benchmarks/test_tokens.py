@@ -16,6 +16,7 @@ from gpusampler import DataSampler, Loader, Packed, Pieces, TokenFiles, Windows,
 from tests.tokens.megatron import gpt_dataset
 from tests.tokens.support import EOS, write_megatron_index
 
+pytestmark = pytest.mark.filterwarnings("ignore:an epoch of")  # at the small size
 CONTEXT, ROWS = 4096, 4
 OLMO = {"sequence_length": CONTEXT, "pad_token_id": EOS + 1, "eos_token_id": EOS, "vocab_size": EOS + 2}
 

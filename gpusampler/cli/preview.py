@@ -33,7 +33,7 @@ examples:
       --pieces 4096 --batch-size 4 --world-size 8 --steps 10000
 """
 
-_PASSED_ON = ("batch_size", "grad_accum_steps", "steps_per_epoch", "unseen_first", "seed")
+_PASSED_ON = ("batch_size", "grad_accum_steps", "steps_per_epoch", "unseen_first", "balance", "seed")
 
 
 class _AddMetric(argparse.Action):
@@ -61,6 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--shares", type=float, nargs="+", metavar="W", help="each corpus's weight (default: its tokens)")
     add("--pieces", **count, help="cut only documents longer than N, and pack rows of N tokens")
     add("--windows", **count, help="cut the documents, laid end to end, into rows of N tokens")
+    add("--balance", **count, help="even out the ranks' work over stretches of N steps")
     add("--dtype", help="a token's type, such as uint16, if the files do not say")
     add("--eos", type=at_least(0), metavar="TOKEN", help="ends each document, in files without an index")
     add("--bos", type=at_least(0), metavar="TOKEN", help="begins each document, likewise")
@@ -83,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     if bool(args.metrics) + (args.deepspeed is not None) + bool(args.tokens) != 1:
         raise UsageError("give either --by-value and --by-percentile metrics, --tokens or --deepspeed")
     if not args.tokens:
-        _refuse(args, ("shares", "pieces", "windows", "dtype", "eos", "bos"), "needs --tokens")
+        _refuse(args, ("shares", "pieces", "windows", "balance", "dtype", "eos", "bos"), "needs --tokens")
     if args.batch_size is None and args.deepspeed is None:
         raise UsageError("--batch-size is required")
     if args.plot is not None:

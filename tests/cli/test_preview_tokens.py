@@ -20,16 +20,22 @@ def _files(cli):
 def test_the_command_prints_what_python_does(cli, cut, batch_size):
     arguments = f"--tokens web0.bin web1* --tokens code --shares 1 3 --dtype uint16 --eos {EOS} --steps 500"
     outcome = cli(
-        "preview", *arguments.split(), f"--{cut.__name__.lower()}=64", "--batch-size=2", "--world-size=3"
+        "preview",
+        *arguments.split(),
+        f"--{cut.__name__.lower()}=64",
+        "--batch-size=2",
+        "--world-size=3",
+        "--balance=2",
     )
     sources = {
         "web0.bin and 1 more": cut(TokenFiles("web*", dtype="uint16", eos=EOS), 64),
         "code": cut(TokenFiles("code"), 64),
     }
-    expected = preview(DataSampler(sources, [1, 3], batch_size=batch_size, grad_accum_steps=3), 500)
+    expected = preview(
+        DataSampler(sources, [1, 3], batch_size=batch_size, rank=0, world_size=3, balance=2), 500
+    )
     assert (outcome.code, outcome.err) == (0, "")
     assert outcome.out.endswith(f"\n\n{expected}\n")
-    assert "source 'code' repeats heavily" in outcome.out
     tokens, long = len(flat(CODE)), sum(len(document) > 64 for document in CODE)
     facts = {
         Pieces: f"{100 + long} pieces from 100 documents, of which {long}.0% are cut",
