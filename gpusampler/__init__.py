@@ -19,6 +19,7 @@ from gpusampler.samplers.rate import RateSampler
 from gpusampler.samplers.source import Blocks, Source
 from gpusampler.schedules import Discrete, Linear, Root
 from gpusampler.tokens import Pieces, TokenFiles, Windows, collate_packed
+from gpusampler.trainers.eval_loader import EvalLoader
 from gpusampler.trainers.loader import Loader
 from gpusampler.trainers.prepared_loader import prepare_loader
 from gpusampler.trainers.transformers import prepare_trainer
@@ -32,6 +33,7 @@ __all__ = [
     "Discrete",
     "DistributedDeterministicSampler",
     "DistributedRandomSampler",
+    "EvalLoader",
     "Grouped",
     "Linear",
     "Loader",
