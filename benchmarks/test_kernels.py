@@ -48,6 +48,7 @@ def launches(scaled):
         DistributedRandomSampler(n, weights=lognormal(n), device="cpu").indices()
         DistributedRandomSampler(n, weights=lognormal(n), replacement=False, device="cpu").indices()
         list(curriculum(n, device="cpu").tensors())
+        curriculum(n, weights=lognormal(n), device="cpu")
         ByPlace(backend, Column.load(backend, UserArray("ids", torch.from_numpy(np.argsort(lognormal(n))))))
         lengths = np.minimum(1 + (250 * lognormal(n)).astype(np.int64), 4096)
         old = DataSampler(n, batch_size=n // 2, device="cpu")
