@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from gpusampler.items.packed import Packed
+from gpusampler.items.padded import Padded
 from gpusampler.trainers.requirements import check_version
 from gpusampler.trainers.transformers.embeddings import EmbeddingTraining
+from gpusampler.trainers.transformers.evaluation import Evaluation
 from gpusampler.trainers.transformers.generations import GenerationTraining, RateFunction
 from gpusampler.trainers.transformers.training import Training
 
@@ -18,6 +21,7 @@ def prepare_trainer(
     make_sampler: Callable[[Any, int, int], Any],
     *,
     loss_mean_over: str | None = None,
+    eval_batch_size: int | Packed | Padded | None = None,
     rate_fn: RateFunction | None = None,
 ) -> T:
     """Make a `Trainer` train from a `Loader`, and save and restore that loader with every checkpoint.
@@ -29,6 +33,8 @@ def prepare_trainer(
             with the dataset as the trainer has packed or filtered it. It returns any of our samplers.
         loss_mean_over: What a batch's loss is the mean over: `"samples"`, or `"tokens"` that have labels.
             Unequal batches are then weighted, so that a step has the gradient of one large batch.
+        eval_batch_size: An int, `Packed` or `Padded`. Evaluation and prediction then go through an
+            `EvalLoader`, so that each sample counts once, and `eval_loss` is the mean over all labels.
         rate_fn: For `GRPOTrainer` or `RLOOTrainer` with a `RateSampler`. It is given the rewards, of shape
             [prompts, generations] and NaN where unscored, and the prompts' rates, and returns new rates.
     """
@@ -48,5 +54,8 @@ def prepare_trainer(
         for kind in (GenerationTraining, EmbeddingTraining, Training)
         if kind.fits(base.__module__.partition(".")[0], base.__name__)
     )
-    kind(trainer, base, make_sampler, loss_mean_over, rate_fn).install()
+    training = kind(trainer, base, make_sampler, loss_mean_over, rate_fn)
+    if eval_batch_size is not None:
+        Evaluation(trainer, eval_batch_size, loss_mean_over).install()
+    training.install()
     return trainer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from gpusampler.trainers.loader import Loader
@@ -36,21 +36,34 @@ class EmbeddingTraining(Training):
                 f"the sampler's sources must be in the datasets' order, {names}; found {sources}"
             )
         functions = trainer.loss.values() if isinstance(trainer.loss, Mapping) else [trainer.loss]
-        gathers = any(
-            getattr(part, "gather_across_devices", False) for each in functions for part in each.modules()
-        )
-        if gathers and loader.batch_size is None and trainer.accelerator.num_processes > 1:
-            raise ValueError(
-                "a loss with gather_across_devices needs batches of one size on all ranks, but the sampler's "
-                "vary; give it an int or Grouped as its batch_size, without exact_epochs"
-            )
+        gathers = (getattr(part, "gather_across_devices", False) for f in functions for part in f.modules())
+        if trainer.accelerator.num_processes > 1 and any(gathers):
+            _check_ranks_match(loader, trainer.train_dataset.values() if names else [])
         return loader
 
 
+def _check_ranks_match(loader: Loader, datasets: Iterable[Any]) -> None:
+    """Refuse a sampler under which a loss that gathers the ranks' batches would hang."""
+    if loader.batch_size is None:
+        raise ValueError(
+            "a loss with gather_across_devices needs batches of one size on all ranks, but the sampler's "
+            "vary; give it an int or Grouped as its batch_size, without exact_epochs"
+        )
+    split = getattr(loader._progress.control.sampler, "_arguments", {}).get("split_batches")
+    if not split and len({_kind(dataset[0]) for dataset in datasets if len(dataset)}) > 1:
+        raise ValueError(
+            "a loss with gather_across_devices needs all ranks' batches to come from one dataset, since "
+            "these differ in their columns, losses or prompts; give the sampler split_batches=True"
+        )
+
+
+def _kind(sample: Mapping[str, Any]) -> Any:
+    """Return what the trainer takes from a batch's first sample, and assumes of the others."""
+    return sample.get("dataset_name") or tuple(sample)
+
+
 def _collate_one_dataset(collate: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
-    """Refuse a batch whose first sample's columns, loss and prompts are not those of the others."""
-    kinds = {sample.get("dataset_name") or tuple(sample) for sample in samples}
-    if len(kinds) > 1:
+    if len(kinds := set(map(_kind, samples))) > 1:
         raise ValueError(
             "a batch must come from one dataset, since these differ in their columns, losses or prompts; "
             f"found samples of {sorted(kinds)}. Use batch_size=Grouped(1, groups=n, distinct=True)"

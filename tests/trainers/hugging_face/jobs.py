@@ -17,7 +17,7 @@ WORDS = 128
 
 def job(ranks, function, *args):
     """Return what `function(*args)` does on each of so many ranks."""
-    return run_ranks(ranks, _as_a_rank, function, args, timeout=300)
+    return run_ranks(ranks, _as_a_rank, function, args, timeout=90)
 
 
 def killed_job(ranks, function, *args):
@@ -57,13 +57,14 @@ def settings(folder, **changes):
 
 
 def tokenizer():
-    """Return one whose words are `w0`, `w1` and so on. The first pads, and the second ends a text."""
+    """Return one whose words are `w2`, `w3` and so on, after one that pads and one that ends a text."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(WORDS)}, unk_token="w2"))
+    vocabulary = {"<pad>": 0, "<end>": 1, **{f"w{i}": i for i in range(2, WORDS)}}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="w2"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
 
 
 def model(name="LlamaForCausalLM", seed=0, **changes):
