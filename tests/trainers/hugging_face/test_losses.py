@@ -97,6 +97,31 @@ def test_unequal_batches_have_the_gradient_of_one_large_batch(tmp_path):
             assert loss == pytest.approx(right_loss, rel=1e-5), name
 
 
+def at_the_last_step(dataset, batch_size, grad_accum_steps):
+    sampler = DataSampler(
+        len(LENGTHS), batch_size=batch_size, grad_accum_steps=grad_accum_steps, exact_epochs=True
+    )
+    sampler.seek(sampler.steps_per_epoch - 1)
+    return sampler
+
+
+def short_step(folder, ids=None):
+    if ids:
+        return first_step(new_trainer("DPO", folder, ids, per_device_train_batch_size=len(ids)))
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    with refused(UserWarning, "from 3 to 4 samples"):
+        prepare_trainer(new_trainer("DPO", folder, **sizes), at_the_last_step).train()
+    trainer = prepare_trainer(new_trainer("DPO", folder, **sizes), at_the_last_step, loss_mean_over="samples")
+    sampler = at_the_last_step(None, 4, 2)
+    return sampler.batch_at(sampler.step).tolist(), first_step(trainer)[0]
+
+
+def test_so_has_the_short_step_of_an_exact_epoch(tmp_path):
+    (ids, gradient), _ = job(2, short_step, tmp_path)
+    [(right_gradient, _)] = job(1, short_step, tmp_path, ids)
+    assert (gradient - right_gradient).norm() < 1e-4 * right_gradient.norm()
+
+
 def warnings_and_refusals(folder):
     for name, unit in UNITS.items():
         trainer = prepare_trainer(new_trainer(name, folder, gradient_accumulation_steps=3), make_sampler)
