@@ -44,7 +44,7 @@ def one_by_one(texts):
 
 def make_sampler(dataset, batch_size, grad_accum_steps):
     source = Source(dataset, lengths=dataset["input_ids"])
-    return DataSampler(source, batch_size=Packed(24), grad_accum_steps=grad_accum_steps, exact_epochs=True)
+    return DataSampler(source, batch_size=Packed(19), grad_accum_steps=grad_accum_steps, exact_epochs=True)
 
 
 def new_trainer(name, folder, texts=TEXTS, *, joined=False, sharded=False, **changes):
@@ -170,7 +170,7 @@ def fine_tune(folder, log, checkpoint=None, kill_at=None):
 
 def test_two_exact_epochs_show_each_sample_twice_through_kills_and_resumes_on_other_ranks(tmp_path):
     sampler = DataSampler(
-        Source(N, lengths=TEXTS), batch_size=Packed(24), grad_accum_steps=6, exact_epochs=True
+        Source(N, lengths=TEXTS), batch_size=Packed(19), grad_accum_steps=6, exact_epochs=True
     )
     steps = sampler.steps_per_epoch
     assert steps >= 4
