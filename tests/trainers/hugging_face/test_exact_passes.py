@@ -84,6 +84,7 @@ def evaluate(folder):
             )
             metrics = prepare_trainer(trainer, make_sampler, eval_batch_size=batch_size).evaluate()
             assert metrics["eval_loss"] == pytest.approx(loss, rel=1e-5)
+            assert hasattr(trainer.model.lm_head.weight, "placements") == sharded
             assert name == "Trainer" or metrics["eval_entropy"] == pytest.approx(entropy, rel=1e-5)
 
             trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1)
