@@ -7,13 +7,13 @@ import torch
 from benchmarks.figures import note, once, seconds
 from gpusampler import DataSampler, Padded, prepare_trainer
 
-TEXTS, LONGEST, WORDS = 512, 1024, 4096
+TEXTS, LONGEST, WORDS = 2048, 1024, 4096
 
 
 def test_evaluation_under_a_budget(benchmark, scaled, rounds, tmp_path):
     transformers, datasets = pytest.importorskip("transformers"), pytest.importorskip("datasets")
     random = np.random.default_rng(0)
-    lengths = random.lognormal(np.log(100), 0.8, 2 * scaled(TEXTS // 2)).astype(int).clip(2, LONGEST)
+    lengths = random.lognormal(np.log(100), 1, 2 * scaled(TEXTS // 2)).astype(int).clip(2, LONGEST)
     texts = datasets.Dataset.from_dict({"input_ids": [random.integers(1, WORDS, n) for n in lengths]})
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -43,7 +43,7 @@ def test_evaluation_under_a_budget(benchmark, scaled, rounds, tmp_path):
     )
     assert max(batch_tokens(ours)) <= budget.max_tokens
     theirs, own = once(benchmark, lambda: seconds([default.evaluate, ours.evaluate], rounds(3)))
-    row = "`Trainer.evaluate` of a small Llama on lognormal lengths"
+    row = f"`Trainer.evaluate` of a small Llama on {len(texts):,} texts of lognormal length"
     note(
         benchmark,
         f"{row}: speed-up with `Padded`, at the same largest batch",
