@@ -20,7 +20,6 @@ from gpusampler import (
     PrioritySampler,
 )
 from tests.samplers.support import flat
-from tests.trainers.recipes import recipe
 from tests.trainers.runs import (
     ACCUMULATION,
     BATCH,
@@ -445,16 +444,24 @@ def test_predict_takes_a_batch_sampler(folder, kind):
 @on_two_ranks((21, 5), (21, 4), (3, 1))
 def test_evaluation_on_uneven_ranks_is_exact(folder, samples, batch_size):
     import lightning as L
+    from torchmetrics import MeanMetric
 
-    names = {
-        "dataset": range(samples),
-        "batch_size": batch_size,
-        "losses_of": lambda batch: batch.float() ** 2,
-    }
-    exec(recipe("Exact evaluation on uneven ranks"), names)
-    model = names["Evaluated"]()
-    assert isinstance(model.val_dataloader().sampler, DistributedDeterministicSampler)
-    [found] = L.Trainer(**settings()).validate(model, verbose=False)
+    class Evaluated(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.mean_loss = MeanMetric()
+
+        def val_dataloader(self):
+            sampler = DistributedDeterministicSampler(samples, ddp_drop_last_distributed_round=False)
+            return DataLoader(range(samples), batch_size, sampler=sampler)
+
+        def validation_step(self, batch):
+            self.mean_loss.update(batch.float() ** 2)
+
+        def on_validation_epoch_end(self):
+            self.log("loss", self.mean_loss.compute())
+
+    [found] = L.Trainer(**settings()).validate(Evaluated(), verbose=False)
     assert found["loss"] == pytest.approx(sum(i**2 for i in range(samples)) / samples)
 
 
