@@ -62,9 +62,8 @@ class EvalLoader(ShardedLoader):
         if isinstance(share, _Share):
             batches = options.pop("batch_sampler")
         else:
-            share = _Share(
-                _sampler(dataset, batch_size, lengths, rank, world_size, group, device), batch_size
-            )
+            sampler = _one_pass(dataset, batch_size, lengths, rank, world_size, group, device)
+            share = _Share(sampler, batch_size)
             batches = _Batches(share, share.batch_size)
         for name in ("sampler", "batch_sampler", "shuffle", "drop_last"):
             if found := options.pop(name, None):
@@ -112,7 +111,7 @@ class _OnePass(DataSampler):
     _warns = False
 
 
-def _sampler(
+def _one_pass(
     dataset: Any,
     batch_size: Any,
     lengths: Any,
@@ -124,7 +123,7 @@ def _sampler(
     check_map_style(dataset)
     samples = checks.integer("the length of dataset", len(dataset), 1)
     # Only a dataset that may bring its lengths is shown to `Source`, which would take a list of ints for ids.
-    source = Source(dataset if hasattr(dataset, "_lengths") else samples, lengths=lengths)
+    source = Source(dataset if lengths is None and hasattr(dataset, "_lengths") else samples, lengths=lengths)
     lengths_differ = "lengths" in source._arrays
     if isinstance(batch_size, Packed | Padded):
         if batch_size.too_long == "drop":

@@ -1,16 +1,17 @@
 """Joins the results of all ranks' batches in the dataset's order, in at most three collectives.
 
-Every rank first sends a `_Part`, even one whose outputs are faulty, and judges only what it has received. So
+Every rank first sends a `_Part`, or else what is wrong with its outputs, and judges only what it receives. So
 all ranks raise together, and none is left waiting. Tensors then follow as bytes, which any backend carries.
 """
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import math
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,57 +37,57 @@ class _Layout(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """What one rank has: its samples' ids, and their results or the layout of those; or else a fault."""
+    """What one rank has: the length of its dataset, its ids, and their results or the layout of those."""
 
+    samples: int
     ids: Array
     results: list[Any] | _Layout | None = None
-    fault: Exception | None = None
 
 
 def gather(ranks: Ranks, samples: int, batches: Iterable[Array], outputs: Any) -> Tensor | list[Any]:
     """Return a result for each of so many samples. `batches` are this rank's ids, and empty for filler."""
     # In older torch, gloo fills tensors on a thread of its own that is not in inference mode.
     with torch.inference_mode(False), torch.no_grad():
-        parts, rows = _exchange(ranks, batches, outputs)
-        order = _order(parts, samples)
+        parts, rows = _exchange(ranks, functools.partial(_own_part, samples, batches, outputs))
+        order = _order(parts)
         results = _of_one_kind(parts)
         if isinstance(results[0], list):
             joined = list(itertools.chain.from_iterable(results))
             return list(map(joined.__getitem__, order.tolist()))
         if ranks.world_size > 1:
             rows = _all_rows(ranks, rows, [part.results for part in parts])
-        return rows.index_select(0, torch.from_numpy(order).to(rows.device))
+        return rows[torch.from_numpy(order).to(rows.device)]
 
 
-def _exchange(ranks: Ranks, batches: Iterable[Array], outputs: Any) -> tuple[list[_Part], Tensor]:
+def _exchange(ranks: Ranks, prepare: Callable[[], tuple[_Part, Tensor]]) -> tuple[list[_Part], Tensor]:
     """Return every rank's part, and this rank's rows. Raise the first rank's fault, if any has one."""
     if ranks.world_size == 1:
-        part, rows = _own_part(list(batches), outputs)
+        part, rows = prepare()
         return [part], rows
     cause = None
     try:
-        part, rows = _own_part(list(batches), outputs)
+        part, rows = prepare()
         message = _pickled(part)
     except Exception as error:
         kind = type(error) if type(error) in (TypeError, ValueError) else RuntimeError
-        cause, fault = error, kind(f"gather failed on rank {ranks.rank}: {error}")
-        message = _pickled(_Part(np.empty(0, np.int64), fault=fault))
+        cause, message = error, _pickled(kind(f"gather failed on rank {ranks.rank}: {error}"))
     longest = int(ranks.gather("gather()", torch.tensor([len(message)], device="cpu")).max())
     parts = [pickle.loads(each.numpy().data) for each in _all_bytes(ranks, message, longest)]
     for part in parts:
-        if part.fault:
-            raise part.fault from cause
+        if isinstance(part, Exception):
+            raise part from cause
     return parts, rows
 
 
-def _own_part(batches: list[Array], outputs: Any) -> tuple[_Part, Tensor]:
+def _own_part(samples: int, drawn: Iterable[Array], outputs: Any) -> tuple[_Part, Tensor]:
     """Check and join this rank's outputs. Without any rows, the tensor only says where others' are wanted."""
+    batches = list(drawn)
     outputs = _one_a_batch(outputs, len(batches))
     device = next((each.device for each in outputs if isinstance(each, Tensor)), torch.device("cpu"))
     ids, no_rows = np.concatenate(batches), torch.empty(0, device=device)
     kept = {number: outputs[number] for number, batch in enumerate(batches) if len(batch)}
     if not kept:
-        return _Part(ids), no_rows
+        return _Part(samples, ids), no_rows
     first = next(iter(kept))
     for number, output in kept.items():
         _check_output(output, number, len(batches[number]))
@@ -96,9 +97,9 @@ def _own_part(batches: list[Array], outputs: Any) -> tuple[_Part, Tensor]:
                 f"for batch {number}. {_SAME_SHAPES}"
             )
     if isinstance(kept[first], list):
-        return _Part(ids, list(itertools.chain.from_iterable(kept.values()))), no_rows
+        return _Part(samples, ids, list(itertools.chain.from_iterable(kept.values()))), no_rows
     rows = torch.cat([each.to(device) for each in kept.values()])
-    return _Part(ids, _Layout(tuple(rows.shape), rows.dtype)), rows
+    return _Part(samples, ids, _Layout(tuple(rows.shape), rows.dtype)), rows
 
 
 def _one_a_batch(outputs: Any, batches: int) -> list[Any]:
@@ -158,16 +159,16 @@ def _of_one_kind(parts: list[_Part]) -> list[Any]:
     return list(found.values())
 
 
-def _order(parts: list[_Part], samples: int) -> Array:
+def _order(parts: list[_Part]) -> Array:
     """Return where each sample stands among the ranks' results, laid end to end."""
     ids = np.concatenate([part.ids for part in parts])
-    if len(ids) != samples or not np.array_equal(np.bincount(ids), np.ones(samples)):
+    if any(part.samples != len(ids) for part in parts) or (np.bincount(ids) != 1).any():
         raise ValueError(
             "the ranks' batches do not hold each sample once; build every rank's EvalLoader from the same "
             "dataset, batch_size and lengths"
         )
     order = np.empty_like(ids)
-    order[ids] = np.arange(samples)
+    order[ids] = np.arange(len(ids))
     return order
 
 
@@ -210,6 +211,6 @@ class _Pickler(pickle.Pickler):
         return _tensor_of, (_bytes_of(value).cpu().numpy(), _Layout(tuple(value.shape), value.dtype))
 
 
-def _pickled(part: _Part) -> Tensor:
+def _pickled(part: _Part | Exception) -> Tensor:
     _Pickler(buffer := io.BytesIO()).dump(part)
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from gpusampler import EvalLoader, Packed, Padded
 from tests.processes import ROOT, run_ranks
-from tests.trainers.runs import needs
+from tests.trainers.runs import WORKERS, needs
 
 pytestmark = needs("lightning", "accelerate")
 
@@ -162,7 +162,7 @@ def lightning_with_a_loader_from_outside_its_hooks():
             self.batch_indices = copy.deepcopy(batch_indices)
 
     module, _, truth = lightning_module(SETUPS[0])
-    loader = EvalLoader(TEXTS, batch_size=Padded(48), lengths=LENGTHS, collate_fn=pad)
+    loader = EvalLoader(TEXTS, batch_size=Padded(48), lengths=LENGTHS, collate_fn=pad, **WORKERS)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(batch sampler|DistributedSampler|batch indices)")
         outputs = lightning_trainer(callbacks=[writer := Writer("epoch")]).predict(module, loader)
@@ -177,7 +177,7 @@ def gather_carries_any_dtype_shape_and_object():
     for n in (1, 31):
         loader, ids = EvalLoader(range(n), Packed(48), lengths=LENGTHS[:n]), torch.arange(n)
         changes = [
-            lambda x, dtype=dtype: x.to(dtype) for dtype in (torch.bfloat16, torch.int16, torch.cdouble)
+            lambda x, dtype=dtype: x.to(dtype) for dtype in (torch.bfloat16, torch.uint16, torch.cdouble)
         ]
         changes += [lambda x: x % 2 == 0, lambda x: x[:, None].expand(-1, 3), lambda x: x[:, None][:, :0]]
         for change in changes:
@@ -232,8 +232,8 @@ def a_fault_on_one_rank_is_raised_on_all():
         ):
             with pytest.raises(ValueError, match=rf"shape \[\] on rank 0 and .*{found} on rank {last}"):
                 loader.gather(outputs if odd else good)
-        for other in (EvalLoader(range(24), 4), EvalLoader(range(25), 2)):
-            own = other if odd else loader
+        # In the second case, the ids of two ranks together happen to be those of the longer dataset.
+        for own in (EvalLoader(range(24), 2 + 2 * odd), EvalLoader(range(last + 2 - odd), 1)):
             with pytest.raises(ValueError, match="same dataset, batch_size and lengths"):
                 own.gather(list(own))
     assert loader.gather(good).tolist() == list(range(24))
