@@ -26,6 +26,11 @@ def functions(count=None):
     return _collect(re.compile(r"^def .*\n(?: .*\n){1,8}(?=\n\S|\n\n)", re.MULTILINE).findall, count)
 
 
+def definitions(count=None):
+    """Return its functions and classes, however long."""
+    return _collect(re.compile(r"^(?:def|class) .*\n(?:\n*[ )].*\n)+", re.MULTILINE).findall, count)
+
+
 def comments(count=None):
     """Return its lines of comment."""
     return _collect(re.compile(r"^ *# (\w.{20,})", re.MULTILINE).findall, count)

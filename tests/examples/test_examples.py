@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpusampler import DataSampler, Linear, Metric, Padded, Source, load_metric
+from gpusampler import DataSampler, Linear, Metric, Padded, Source, collate_packed, load_metric
 from gpusampler.cli import main
 from tests.examples import recording
 from tests.examples.recording import global_batches
@@ -147,6 +147,41 @@ def test_a_blend_is_killed_and_changed_on_fewer_ranks(run):
     path.write_text(json.dumps({**saved, "seen": saved["seen"] + after[:1]}))
     with pytest.raises(AssertionError):
         run("blend.py", "--anneal --out job")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_pretraining_learns_and_is_killed_and_resumed_around_its_change_of_context(run):
+    arguments = "--documents 400 --steps 24 --save-every 4 --out "
+
+    def steps(batches, count):
+        """Return the tokens of each step, in any order."""
+        return [sorted(itertools.chain(*step)) for step in joined(batches, count)]
+
+    batches, printed = run("pretrain.py", arguments + "whole")
+    whole = steps(batches, 4)
+    assert [round(len(step) / 512) for step in whole] == [1, 1, 2, 2] + [4] * 20
+    assert numbers(r"context (\d+)", printed) == [128] * 3 + [512] * 3
+    held_out = numbers(r"(?:prose|code) ([\d.]+)", printed)
+    assert max(held_out[-2:]) < min(held_out[:2]) - 0.5
+
+    # On two ranks, killed after the change and before its first checkpoint; then on one, killed again.
+    before, first = killed_on_two_ranks("pretrain.py", arguments + "job", 2 * 14)
+    assert steps(before, 2) == whole[:14]
+    with pytest.raises(Stopped):
+        run("pretrain.py", arguments + "job", 4 * 5)
+    after, second = run("pretrain.py", arguments + "job")
+    assert steps(after, 4) == whole[16:]
+    assert numbers(r"(?:prose|code) ([\d.]+)", first + second) == pytest.approx(held_out, abs=0.003)
+
+
+def test_the_pretrained_model_keeps_the_documents_of_a_batch_apart(run):
+    with torch.random.fork_rng([]):
+        model = runpy.run_path(str(EXAMPLES / "pretrain.py"))["Model"]()
+    samples = [{"input_ids": list(text)} for text in (b"one document", b"x", b"and a longer one")]
+    apart = torch.cat([model(collate_packed([sample])) for sample in samples])
+    torch.testing.assert_close(model(collate_packed(samples)), apart)
+    assert apart[1] == 0 < apart[0]
 
 
 @pytest.fixture

@@ -6,6 +6,9 @@ import numpy as np
 
 from tests.tokens.support import EOS
 
+TOKENIZER = types.SimpleNamespace(eod=EOS, vocab_size=EOS + 1, unique_identifiers={})
+"""All that a dataset asks of a tokenizer."""
+
 
 def gpt_dataset(prefix, length, cache):
     """Return one epoch of a `.bin`/`.idx` pair, without the attention mask that fused kernels do not need."""
@@ -18,7 +21,7 @@ def gpt_dataset(prefix, length, cache):
         blend=([str(prefix)], None),
         split="1,0,0",
         path_to_cache=str(cache),
-        tokenizer=types.SimpleNamespace(eod=EOS, vocab_size=EOS + 1, unique_identifiers={}),
+        tokenizer=TOKENIZER,
         reset_position_ids=False,
         reset_attention_mask=False,
         eod_mask_loss=False,
