@@ -7,11 +7,11 @@ import functools
 import numpy as np
 import pytest
 
-from benchmarks.conftest import memory_of
+from benchmarks.conftest import memory_of, two_metrics
 from benchmarks.figures import note, once, seconds
-from gpusampler import Blocks, DataSampler, Linear, Metric, Packed, Padded, Source
+from gpusampler import Blocks, DataSampler, Grouped, Linear, Metric, Packed, Padded, Source
 
-pytestmark = pytest.mark.filterwarnings("ignore:batches fill only")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 BUDGET, RANKS = 16_384, 8
 
 
@@ -205,3 +205,40 @@ def test_memory(benchmark, measure, scaled):
     resident, peak = memory_of(lambda: one_rank(lengths, Packed(BUDGET)))
     benchmark.extra_info.update(resident_a_sample=resident / n, peak_a_sample=peak / n)
     note(benchmark, "`Packed` over 10^8 samples: bytes a sample at the peak", peak / n, at_most=12)
+
+
+def test_building_packed_under_a_curriculum(benchmark, scaled, rounds):
+    lengths = text_lengths(n := scaled(10**7))
+    metric = Metric(two_metrics(n)[1], Linear(1, 100, 1000), by="percentile")
+    builds = [functools.partial(one_rank, lengths, size, metrics=metric) for size in (32, Packed(BUDGET))]
+    counted, packed = once(benchmark, lambda: seconds(builds, rounds(5)))
+    row = "Building `Packed` under a percentile curriculum of 100 stages, n = 10^7"
+    note(benchmark, f"{row}: seconds", packed)
+    note(benchmark, f"{row}: over counted batches", packed / counted, "x", at_most=4)
+
+
+@pytest.mark.parametrize(
+    ("rule", "stages", "a_label", "power", "most"),
+    [
+        (Packed(BUDGET), 1, 0, 7, None),
+        (Packed(BUDGET), 100, 0, 7, 12),
+        (Packed(BUDGET), 100, 0, 6, None),
+        (Padded(BUDGET), 100, 0, 7, None),
+        (Grouped(4), 1, 4, 7, None),
+        (Grouped(4), 1, 1000, 7, None),
+        (Grouped(4, 16, distinct=True), 1, 4, 7, None),
+    ],
+    ids=str,
+)
+def test_what_a_rule_keeps(benchmark, scaled, rule, stages, a_label, power, most):
+    n = scaled(10**power)
+    given = {"labels": np.arange(n) % max(n // a_label, 16)} if a_label else {"lengths": text_lengths(n)}
+    if stages > 1:
+        given["metrics"] = Metric(two_metrics(n)[1], Linear(1, 100, 1000), by="percentile")
+    source = Source(n, **given)
+    kept, _ = once(benchmark, lambda: memory_of(lambda: DataSampler(source, batch_size=rule, device="cpu")))
+    what = (
+        f"labels of {a_label:,} samples" if a_label else f"{stages} stages" if stages > 1 else "no curriculum"
+    )
+    name = type(rule).__name__ + "(distinct=True)" * getattr(rule, "distinct", False)
+    note(benchmark, f"`{name}` with {what}, n = 10^{power}: bytes that stay a sample", kept / n, at_most=most)

@@ -1,4 +1,4 @@
-"""Runs every example in the README and the docs, and checks their links and the list of names.
+"""Runs every example in the README and the docs, none of which may warn, and checks links and names.
 
 A page's `python` blocks share one namespace, and its `console` blocks the same empty folder. A block
 that follows a line `<!-- tested in FILE -->` is run by that file instead. `sh` blocks install things
@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
+    ours, warn = [], warnings.warn
+
+    def noting(message, *args, stacklevel=1, **options):
+        if sys._getframe(1).f_globals["__name__"].startswith("gpusampler."):
+            ours.append(message)
+        warn(message, *args[:1], stacklevel=(args[1:] or [stacklevel])[0] + 1, **options)
+
+    monkeypatch.setattr(warnings, "warn", noting)
     for tested_in, language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if tested_in:
             assert (ROOT / tested_in).exists()
@@ -41,6 +50,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
                 assert done.returncode == 0, f"{command}\n{done.stderr}"
         else:
             assert language in ("sh", "text", "json", "diff"), f"nothing runs a {language} block"
+    # A longer context is the one thing that a guide does although it always warns.
+    assert [each for each in ours if "within a lap, so about" not in each] == []
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)

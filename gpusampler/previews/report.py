@@ -20,6 +20,7 @@ from gpusampler.runtime.ranks import Ranks
 from gpusampler.samplers.curriculum import CurriculumSampler
 from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.metrics import Metric, named_metrics
+from gpusampler.samplers.rate import RateSampler
 from gpusampler.schedules import Schedule, is_fixed
 from gpusampler.streams.base import MAX_POSITION
 
@@ -100,6 +101,8 @@ def preview(
         if given or (grad_accum_steps, unseen_first, seed) != (1, False, 0):
             raise TypeError("the preview of a DataSampler takes only steps; give the rest to the sampler")
         return Preview(forecast(metrics, steps))
+    if isinstance(metrics, RateSampler):
+        raise TypeError("a RateSampler has no preview, since its laps depend on training; log its stats()")
     if isinstance(metrics, CurriculumSampler):
         raise TypeError(
             "metrics must be a Metric or a dict of them; found a CurriculumSampler, which keeps no metric "

@@ -7,11 +7,15 @@ import torch
 import torch.distributed as dist
 
 from gpusampler import (
+    Blocks,
     CurriculumSampler,
     DataSampler,
+    Discrete,
     DistributedRandomSampler,
+    Grouped,
     Linear,
     Metric,
+    Packed,
     PrioritySampler,
     Source,
 )
@@ -57,9 +61,32 @@ def train_by_priority(sampler):
     return batches, sampler.state_dict()["weights"].tolist()
 
 
+def measured(lengths=(1, 2, 3, 4, 5, 6), **options):
+    return DataSampler(Source(6, lengths=lengths), **{"batch_size": 3, "steps_per_epoch": 1, **options})
+
+
+def by_metric(dtype=torch.float32, by="value"):
+    metric = Metric(torch.arange(9, dtype=dtype), Discrete([50, 100], [5]), by=by)
+    return DataSampler(Source(9, metrics=metric), batch_size=1)
+
+
 DIFFERENT_BLENDS = {
     "weights": lambda odd: DataSampler([4, 5], [1, 1 + odd], batch_size=1),
-    "batch_size": lambda odd: DataSampler(9, batch_size=1 + odd, steps_per_epoch=3),
+    "batch_size": lambda odd: measured(batch_size=1 + odd),
+    "accumulation, with batch_size": lambda odd: measured(batch_size=2 - odd, grad_accum_steps=1 + odd),
+    "rows, as batch_size": lambda odd: measured(batch_size=Packed(7, rows=1 + odd)),
+    "rule": lambda odd: measured(batch_size=Packed(7, mix_lengths=bool(odd))),
+    "repeats": lambda odd: measured(repeats=1 + 2 * odd),
+    "steps_per_epoch": lambda odd: measured(steps_per_epoch=1 + odd),
+    "split_batches": lambda odd: measured(batch_size=1 + 2 * odd, split_batches=bool(odd)),
+    "exact_epochs": lambda odd: measured(steps_per_epoch=None, batch_size=2, exact_epochs=bool(odd)),
+    "balance": lambda odd: measured(balance=[None, 1][odd]),
+    "lengths": lambda odd: measured([1, 2, 3, 4, 5, 6 + odd], balance=1),
+    "shuffle": lambda odd: DataSampler(Source(9, shuffle=bool(odd)), batch_size=1),
+    "blocks, as shuffle": lambda odd: DataSampler(Source(9, shuffle=Blocks(2, 1 + odd)), batch_size=1),
+    "percentile": lambda odd: by_metric(by=["value", "percentile"][odd]),
+    "float16": lambda odd: by_metric([torch.float32, torch.float16][odd]),
+    "labels, in sources": lambda odd: DataSampler(Source(3, labels=[0, odd, 1]), batch_size=Grouped(1)),
 }
 
 
