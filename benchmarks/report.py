@@ -16,7 +16,19 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 BEGIN, END = "<!-- benchmarks.report: begin -->", "<!-- benchmarks.report: end -->"
 NOT_PEERS = ("native", "numpy", "floor")
-PACKAGES = ("torch", "numpy", "scipy", "spdl", "deepspeed", "torchrl", "transformers", "trl", "lhotse")
+PACKAGES = (
+    "torch",
+    "numpy",
+    "scipy",
+    "spdl",
+    "deepspeed",
+    "torchrl",
+    "transformers",
+    "trl",
+    "lhotse",
+    "sentence-transformers",
+    "pytorch-metric-learning",
+)
 PACKAGES += ("megatron-core", "ai2-olmo-core")
 
 Result = dict[str, Any]

@@ -103,8 +103,10 @@ def _cut(indices: Any, sizes: Sizes) -> Iterator[Items]:
     elif isinstance(indices, Tensor):
         yield indices.split(sizes)
     else:
-        ints = memoryview(indices)
-        yield [ints[a:b].tolist() for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+        ints, bounds = memoryview(indices), itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        at_once = max(1, _INTS_AT_ONCE * len(sizes) // len(ints))
+        while some := [ints[a:b].tolist() for a, b in itertools.islice(bounds, at_once)]:
+            yield some
 
 
 def _cut_evenly(indices: Any, batch: int) -> Iterator[Items]:
