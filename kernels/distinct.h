@@ -9,6 +9,19 @@
 
 constexpr u64 SET = 8;
 
+// Returns x / by, and leaves x % by in x. Large numbers are rare here, and a GPU has no 64-bit divide.
+INLINE u64 divide(u64& x, u64 by) {
+  u64 quotient = 0;
+  if (!((x | by) >> 32)) {
+    quotient = (u32)x / (u32)by;
+    x -= quotient * by;
+  }
+  for (int shift = bit_length(x) - bit_length(by); x >= by; --shift) {
+    if (x >= by << shift) x -= by << shift, quotient |= 1ull << shift;
+  }
+  return quotient;
+}
+
 // The columns of such a plan. A segment is labels of one class that have equally many cells.
 struct Labels {
   enum Column {
@@ -40,9 +53,10 @@ struct Meetings {
     EACH_LANE {
       const Columns plan = sets.plan[lane] = plans.columns(sets.plan_number[lane]);
       const u64 count = plan.at(Labels::NUMBERS, Labels::SETS);
-      sets.number[lane] = sets.batch[lane] % count;
-      sets.batch[lane] /= count;
-      sets.size[lane] = (plan.at(Labels::NUMBERS, Labels::BATCHES) - 1 - sets.number[lane]) / count + 1;
+      sets.number[lane] = sets.batch[lane];
+      sets.batch[lane] = divide(sets.number[lane], count);
+      u64 later = plan.at(Labels::NUMBERS, Labels::BATCHES) - 1 - sets.number[lane];
+      sets.size[lane] = divide(later, count) + 1;
     }
   }
 
@@ -54,8 +68,7 @@ struct Meetings {
     EACH_LANE {
       const Columns plan = sets.plan[lane];
       const u64 batches = plan.at(Labels::NUMBERS, Labels::BATCHES), count = plan.at(Labels::NUMBERS, Labels::SETS);
-      const u32 column = (u32)x[lane] / (u32)sets.size[lane];
-      const u64 down = (x[lane] - column * sets.size[lane]) * count;
+      const u64 column = divide(x[lane], sets.size[lane]), down = x[lane] * count;
       x[lane] = column * batches + down;  // where a stretch of the column begins that has a cell for each set
       width[lane] = smaller(count, batches - down);
       words.set_counter(lane, domain + Labels::TURN, sets.key[lane] + x[lane]);
@@ -68,10 +81,8 @@ struct Meetings {
     }
     find_range(sets.plan, Labels::FIRST_CELLS, x, segment, lanes);
     EACH_LANE {
-      const u64 each = sets.plan[lane].at(Labels::CELLS_EACH, segment[lane]);
-      x[lane] -= sets.plan[lane].at(Labels::FIRST_CELLS, segment[lane]);
-      within[lane] = x[lane] % each;
-      x[lane] /= each;
+      within[lane] = x[lane] - sets.plan[lane].at(Labels::FIRST_CELLS, segment[lane]);
+      x[lane] = divide(within[lane], sets.plan[lane].at(Labels::CELLS_EACH, segment[lane]));
     }
   }
 };
@@ -165,12 +176,15 @@ struct FillDistinct {
     EACH_LANE {
       const Columns plan = sets.plan[lane];
       const u64 label = plan.at(Labels::CLASS_STARTS, segment[lane]) + x[lane];
-      const u64 group = laps[item[lane]] * plan.at(Labels::STRIDES, segment[lane]) + within[lane];
+      u64 group = laps[item[lane]] * plan.at(Labels::STRIDES, segment[lane]) + within[lane];
       const u64 samples = plan.count(Labels::SIZES) ? plan.at(Labels::SIZES, label) : 1;
       start[lane] = plan.count(Labels::SIZES) ? plan.at(Labels::STARTS, label) : label;
-      const u64 a_round = (samples - 1) / size.value + 1, name = meetings.plans.about(sets.plan_number[lane])[Plans::NAME];
-      x[lane] = (group % a_round * size.value + member[lane]) % samples;
-      shuffles.key.set_counter(lane, walk_domain | name, (start[lane] << 32) + group / a_round);
+      u64 last = samples - 1;
+      const u64 round = divide(group, size.divide(last) + 1);
+      x[lane] = group * size.value + member[lane];
+      divide(x[lane], samples);
+      const u64 name = meetings.plans.about(sets.plan_number[lane])[Plans::NAME];
+      shuffles.key.set_counter(lane, walk_domain | name, (start[lane] << 32) + round);
       shuffles.set_size(lane, samples);
     }
     shuffles.key.generate(meetings.seed, lanes);
