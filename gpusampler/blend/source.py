@@ -46,6 +46,29 @@ def any_fractions(backend: Backend, sources: Iterable[SourceOrder]) -> bool:
     )
 
 
+def bytes_to_bind(source: SourceOrder, device: torch.device, *, sorts: bool) -> tuple[int, int]:
+    """Return what a source keeps on a device, but for its plans, and what binding it takes at its peak."""
+
+    def moved(*arrays: UserArray | None) -> int:
+        return sum(each.data.nbytes for each in arrays if each and each.data.device != device)
+
+    listed = [each for each in (source.ids, source.exclude) if each]
+    lengths = source.lengths if isinstance(source.lengths, UserArray) else None
+    labels, metrics = source.labels.array if source.labels and sorts else None, bool(source.metrics)
+    kept, copies = 4 * bool(listed), 2 * bool(lengths) + 2 * bool(labels)
+    sorts, real = sorts and bool(copies), lengths and lengths.data.is_floating_point()
+    phases = [  # bytes a sample, and the user's arrays that are on the device meanwhile
+        (14 if any(each.data.dtype == torch.bool for each in listed) else 7 * bool(listed), listed),
+        (kept + (16 if real else copies), [lengths]),
+        (
+            kept + copies + (11 + 2 * metrics if sorts else (7 + kept // 2) * metrics),
+            [labels, *source.metrics],
+        ),
+    ]
+    stays = copies + 4 * bool(listed or metrics or sorts)
+    return stays * source.size, max(each * source.size + moved(*arrays) for each, arrays in phases)
+
+
 def bind_source(
     backend: Backend, source: SourceOrder, items: Items, unit: int
 ) -> tuple[BoundSource, Arranged, Keys | None]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpusampler.backends import Backend
@@ -22,13 +23,13 @@ from gpusampler.blend.lengths import Lengths
 from gpusampler.blend.members import Arranged, Members
 from gpusampler.blend.schedule import BlendSchedule, EpochSizes, StepSizes
 from gpusampler.blend.shares import tree_of
-from gpusampler.blend.source import BoundSource, any_fractions, bind_source
+from gpusampler.blend.source import BoundSource, any_fractions, bind_source, bytes_to_bind
 from gpusampler.blend.store import Store
 from gpusampler.blend.tables import LapTables, name_key
 from gpusampler.checks import Number
 from gpusampler.items.base import Drawn, Rule, SourceOrder
 from gpusampler.items.budget import THOUSANDTHS
-from gpusampler.items.samples import SHUFFLED
+from gpusampler.items.samples import SHUFFLED, Counted
 from gpusampler.schedules import Change
 from gpusampler.streams.base import Purpose, RankSlice
 from gpusampler.streams.columns import Loading, UserArray
@@ -208,11 +209,18 @@ class BlendOrder(Order[BlendStream]):
     rule: Rule
     exact_epochs: bool
     binds_early = True
-    bytes_a_sample = 15
 
     @property
     def arrays(self) -> Sequence[UserArray]:
         return [array for source in self.detailed.values() for array in source.arrays]
+
+    def bytes_needed(self, device: torch.device) -> int:
+        """The peak is while a source is bound beside what earlier ones keep, or while all are joined."""
+        peak = kept = 0
+        for source in self.detailed.values():
+            stays, binding = bytes_to_bind(source, device, sorts=not isinstance(self.rule, Counted))
+            peak, kept = max(peak, kept + binding), kept + stays
+        return max(peak, 2 * kept * (len(self.detailed) > 1))
 
     def bind(self, loading: Loading) -> BlendStream:
         return BlendStream(loading.backend, self)

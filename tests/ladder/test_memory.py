@@ -18,7 +18,27 @@ def curriculum(values, schedule, **options):
     return gs.CurriculumSampler(gs.Metric(values, schedule), **options, **ON_GPU)
 
 
+def blend(put, batch_size=8, sources=1, metrics=False, **arrays):
+    def source():
+        metric = gs.Metric(put(SCORES), gs.Linear(0.5, 1.0, 2)) if metrics else None
+        return gs.Source(N, metrics=metric, **{name: put(each) for name, each in arrays.items()})
+
+    return gs.DataSampler([source() for _ in range(sources)], batch_size=batch_size, device="cuda:0")
+
+
+FEW, SOME, PACKED = LENGTHS // 100 * 50 + 1, np.arange(0, N, 999), gs.Packed(4096)
 SAMPLERS = {
+    "blend with seconds": lambda put: blend(put, lengths=SCORES + 1),
+    "blend with a metric": lambda put: blend(put, metrics=True),
+    "blend with exclusions": lambda put: blend(put, exclude=SOME),
+    "blend with a mask": lambda put: blend(put, ids=SCORES < 0.99),
+    "blend with both": lambda put: blend(put, metrics=True, exclude=SOME),
+    "packed": lambda put: blend(put, PACKED, lengths=FEW),
+    "packed with exclusions": lambda put: blend(put, PACKED, lengths=FEW, exclude=SOME),
+    "packed with a metric": lambda put: blend(put, PACKED, metrics=True, lengths=FEW),
+    "packed with both": lambda put: blend(put, PACKED, metrics=True, lengths=FEW, exclude=SOME),
+    "packed sources": lambda put: blend(put, PACKED, sources=4, lengths=FEW),
+    "grouped": lambda put: blend(put, gs.Grouped(4), labels=FEW),
     "weighted": lambda put: gs.DistributedRandomSampler(N, weights=put(SCORES), device="cuda:0"),
     "without replacement": lambda put: gs.DistributedRandomSampler(
         N, weights=put(SCORES), replacement=False, device="cuda:0"
