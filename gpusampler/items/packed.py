@@ -119,11 +119,11 @@ class PackedRows(BudgetRows):
         # One more group, which has no end and no length, stands for what lies beyond the last sample.
         bounds, lengths = np.append(running(groups.counts), 2**62), np.append(groups.lengths, 0)
         total, most, rounds, dealt, made = int(bounds[-2]), self.most_samples, [], 0, 0
-        narrow = np.min_scalar_type(self.budget + 1)  # 16 bits sort several times faster
+        narrow = np.min_scalar_type(2 * self.budget)  # 16 bits sort several times faster
         patterns = np.array([[0], [count], [0], [-1]], np.int64)  # load, rows, samples and last addition
         while dealt < total and count <= total:
             key = patterns[0].astype(narrow)
-            key[patterns[2] >= most] = self.budget + 1
+            key[patterns[2] >= most] += self.budget
             patterns = patterns.take(key.argsort(kind="stable"), axis=1)
             load, rows, samples, _ = patterns
             edges = running(rows) + dealt  # of the samples that each pattern is meant
