@@ -33,7 +33,7 @@ class Outline(NamedTuple):
     checksums: tuple[int, ...] = ()
 
     def digest(self, tokens: int) -> str:
-        """Recognise the first so many tokens, whatever follows them; "" if they end inside a file or text."""
+        """Recognise the first so many tokens, whatever follows them; "" if they end between two bounds."""
         counts = [int(bounds.searchsorted(tokens)) for bounds in self.bounds]
         summary = list(self.checksums[: counts[0]])
         for bounds, count in zip(self.bounds, counts, strict=True):

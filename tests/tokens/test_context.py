@@ -17,11 +17,6 @@ LENGTHS = np.random.default_rng(0).lognormal(np.log(MEDIAN), 1.1, 24_000).round(
 pytestmark = pytest.mark.filterwarnings("ignore:batches fill only")
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def files_of(*shards, folder="web"):
     """Return files with documents of these lengths. No test here reads a token."""
     Path(folder).mkdir(exist_ok=True)

@@ -28,8 +28,7 @@ KINDS = ["index", "eos", "bos", "lists", "Hugging Face"]
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _small_chunks(monkeypatch):
     monkeypatch.setattr(pieces_module, "_CHUNK", 7)
 
 

@@ -39,8 +39,7 @@ DOCUMENTS = make_documents(30)
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _small_chunks(monkeypatch):
     monkeypatch.setattr(files_module, "_CHUNK", 64)  # so that a scan crosses chunks
 
 

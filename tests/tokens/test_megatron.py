@@ -14,9 +14,8 @@ from tests.tokens.support import EOS, make_documents, write_megatron
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_gpt_datasets_are_blended_and_none_of_their_samples_comes_twice(tmp_path, monkeypatch):
+def test_gpt_datasets_are_blended_and_none_of_their_samples_comes_twice(tmp_path):
     pytest.importorskip("megatron.core.datasets.gpt_dataset")
-    monkeypatch.chdir(tmp_path)
     documents = make_documents(1000)
     for name, part in [("web", documents[:700]), ("code", documents[700:])]:
         write_megatron(tmp_path / f"{name}_text_document.bin", part)
