@@ -58,13 +58,12 @@ class TokenFiles(Documents):
         bos: int | None = None,
         lengths: Any = None,
     ) -> None:
-        given = [
-            key for key, each in {"eos": eos, "bos": bos, "lengths": lengths}.items() if each is not None
-        ]
-        if len(given) > 1:
+        ways = {"eos": eos, "bos": bos, "lengths": lengths}
+        if len(given := [key for key, value in ways.items() if value is not None]) > 1:
             raise ValueError(f"give only one of eos, bos and lengths; found {' and '.join(given)}")
         self._eos = None if eos is None else checks.integer("eos", eos, 0)
         self._bos = None if bos is None else checks.integer("bos", bos, 0)
+        self._delimiter = "".join(f"{key}={ways[key]}" for key in given if key != "lengths")  # for messages
         dtype, names = _as_dtype(dtype), find_files(paths)
         found = [(file, index) for file, index in (inspect(name, dtype) for name in names) if file.tokens]
         if not found:
@@ -135,12 +134,6 @@ class TokenFiles(Documents):
             file, first, end = self._files[number], self._firsts[number], min(stop, self._firsts[number + 1])
             yield file, start, file.read(start - first, end - first)
             number, start = number + 1, end
-
-    @property
-    def _delimiter(self) -> str:
-        return (
-            f"eos={self._eos}" if self._eos is not None else "" if self._bos is None else f"bos={self._bos}"
-        )
 
     def _bounds_in(self, tokens: NDArray[Any]) -> Offsets:
         """Return the places after each `eos`, or before each `bos`."""
