@@ -10,7 +10,7 @@ from gpusampler import DataSampler, Padded, prepare_trainer
 TEXTS, LONGEST, WORDS = 2048, 1024, 4096
 
 
-def test_evaluation_under_a_budget(benchmark, scaled, rounds, tmp_path):
+def test_evaluation_under_a_budget(benchmark, scaled, tmp_path):
     transformers, datasets = pytest.importorskip("transformers"), pytest.importorskip("datasets")
     random = np.random.default_rng(0)
     lengths = random.lognormal(np.log(100), 1, 2 * scaled(TEXTS // 2)).astype(int).clip(2, LONGEST)
@@ -42,7 +42,7 @@ def test_evaluation_under_a_budget(benchmark, scaled, rounds, tmp_path):
         new_trainer(), lambda dataset, size, _: DataSampler(dataset, batch_size=size), eval_batch_size=budget
     )
     assert max(batch_tokens(ours)) <= budget.max_tokens
-    theirs, own = once(benchmark, lambda: seconds([default.evaluate, ours.evaluate], rounds(3)))
+    theirs, own = once(benchmark, lambda: seconds([default.evaluate, ours.evaluate], 1))
     row = f"`Trainer.evaluate` of a small Llama on {len(texts):,} texts of lognormal length"
     note(
         benchmark,

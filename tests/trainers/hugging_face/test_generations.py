@@ -27,7 +27,7 @@ PROMPTS, GROUP, ROWS, GENERATIONS = 15, 4, 12, 12
 SETUPS = {
     # trainer, sampler, steps_per_generation on two ranks, num_iterations, accumulation, workers
     "a generation spans steps": ("GRPO", "rates", 2, 2, 3, 0),
-    "a step spans generations": ("RLOO", "rates", 1, 1, 3, 1),
+    "a step spans generations": ("RLOO", "rates", 1, 2, 3, 1),
     "a blend": ("GRPO", "blend", 2, 1, 2, 0),
 }
 
@@ -110,7 +110,7 @@ def train(folder, setup, log, checkpoint=None, kill_at=None):
     assert any("eval_loss" in entry for entry in trainer.state.log_history)
 
 
-@pytest.mark.parametrize(("setup", "step"), list(zip(SETUPS, (7, 2, 7), strict=True)))
+@pytest.mark.parametrize(("setup", "step"), list(zip(SETUPS, (7, 3, 7), strict=True)))
 def test_the_prompts_are_those_of_a_plain_loop_through_a_kill_and_a_resume(tmp_path, setup, step):
     _, kind, cuts, iterations, accumulation, _ = SETUPS[setup]
     truth, under_way = expected(kind), step * accumulation // (cuts * iterations)
