@@ -210,7 +210,7 @@ def _joined(rows: Sequence[Any]) -> Any:
     widths = np.max([row.shape for row in rows], 0)[1:]
     whole = np.full((len(rows), *widths), np.int64(-100), rows[0].dtype)
     for i, row in enumerate(rows):
-        whole[(i, *map(slice, row.shape[1:]))] = row[0]
+        whole[i : i + 1][tuple(map(slice, row.shape))] = row
     return whole
 
 
