@@ -57,7 +57,9 @@ def bytes_to_bind(source: SourceOrder, device: torch.device, *, sorts: bool) -> 
     labels, metrics = source.labels.array if source.labels and sorts else None, bool(source.metrics)
     kept, copies = 4 * bool(listed), 2 * bool(lengths) + 2 * bool(labels)
     sorts, real = sorts and bool(copies), lengths and lengths.data.is_floating_point()
-    phases = [  # bytes a sample, and the user's arrays that are on the device meanwhile
+    phases: list[
+        tuple[int, Sequence[UserArray | None]]
+    ] = [  # bytes a sample, and the user's arrays that are on the device meanwhile
         (14 if any(each.data.dtype == torch.bool for each in listed) else 7 * bool(listed), listed),
         (kept + (16 if real else copies), [lengths]),
         (

@@ -71,19 +71,26 @@ class BlendStream:
         self.in_order = [style == sig.IN_ORDER for style in styles]
         self._any_in_order = any(self.in_order)
         members = [placed.get(number) or Members.of_all(size) for number, size in enumerate(self.sizes)]
-        if not (an_epoch := sum([each.everything.lap_items for each in members])):
+        self.all_items = sum([each.everything.lap_items for each in members])
+        if not self.all_items:
             raise ValueError("at least one source must keep a sample; found that all are empty")
         self.schedule = BlendSchedule(
             self.names,
             members,
             order.weights,
             order.temperature,
-            EpochSizes(order.step_items[0][1], an_epoch)
+            EpochSizes(order.step_items[0][1], self.all_items)
             if order.exact_epochs
             else StepSizes(order.step_items),
             by_tokens=bool(self.items.budget) and not order.exact_epochs,
         )
         self._start(Ledger.fresh(len(self.names)), {})
+
+    @property
+    def samples_an_item(self) -> int:
+        """The mean of the source whose items are largest, rounded up."""
+        pools = (members.everything for members in self.schedule.members)
+        return max(-(-pool.shown // (pool.lap_items or 1)) for pool in pools) if self.items.reads else 1
 
     def described(self) -> list[tuple[str, int, str]]:
         """Return each source's name, its size, and the digest of its arrays."""

@@ -15,7 +15,11 @@ from gpusampler.items.base import MAX_TOKENS, Items, Rule, SourceOrder
 from gpusampler.items.rows import Rows
 
 THOUSANDTHS = 1000
-_MOST_LINEAR_COST = 2**14
+
+
+def work(lengths: Array) -> Array:
+    """Return what samples cost in a transformer 4,096 wide, counted in pairs of tokens that attend."""
+    return np.asarray(lengths * (lengths + 24_576))
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,5 @@ class BudgetRows(Rows):
         self.identity = f"{name}({numbers}){' in thousandths' * (unit > 1)}"
 
     def cost(self, lengths: Array) -> Array:
-        """Attention grows with the square. The other term tells apart rows that are not equally full."""
         padded = self.padded(lengths)
-        lengths = lengths if padded is None else padded
-        return np.asarray(lengths * (lengths + min(self.budget // 2, _MOST_LINEAR_COST)))
+        return work(lengths if padded is None else padded)

@@ -14,13 +14,13 @@ from gpusampler.blend.stream import BlendStream
 from gpusampler.deals.balanced import Balanced
 from gpusampler.deals.rotated import Deal, Seats
 from gpusampler.deals.spread import Spread
+from gpusampler.items import budget
 from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.data_questions import has_lengths, lengths_of
 
 _FIGURES = 20_000  # the more sources there are, the fewer steps are looked at
 _MOST_CHANGES = 20
 _SAMPLES_MEASURED = 300_000
-_LINEAR_COST = 24_576  # of a token, beside one for each token that it attends to, in a model 4,096 wide
 OFFERED = (1, 10)
 """The values of `balance` whose waits are shown beside the sampler's own."""
 
@@ -53,7 +53,7 @@ def forecast(sampler: DataSampler, stop: int | None) -> Forecast:
     with sampler._using(first_use=False) as stream:
         if stop is None:
             last = sampler._place_of(
-                seed, max(first, stream.schedule.events[-1], sampler._step_items[-1][0]), 0
+                seed, max(first, stream.schedule.events[-1], sampler._options.step_items[-1][0]), 0
             )
             stop = sampler._step_at(last._replace(epoch=min(last.epoch, sampler._last_epoch) + 1, position=0))
         if (stop := sampler._reachable("steps", stop, 0, beyond=1)) <= first:
@@ -75,7 +75,7 @@ def forecast(sampler: DataSampler, stop: int | None) -> Forecast:
             tokens = np.array(
                 [_tokens(stream, deal, seed, span, items_measured // len(spans)) for span in spans]
             )
-        if deal.world_size > 1 and has_lengths(stream) and "balance" not in sampler._rule._refuses:
+        if deal.world_size > 1 and has_lengths(stream) and not sampler._options.clash("balance"):
             work = _work(stream, deal, seed, spans, items_measured)
         samples = [members.everything.samples for members in stream.schedule.members]
     views = drawn[-1].sum() / sum(samples)
@@ -133,7 +133,7 @@ def _slowest_and_mean(
         deal = Spread(deal.world_size, deal.accumulation, deal)
     indices, sizes = deal.whole_steps(stream, seed, first, steps)
     lengths = _as_padded(stream, lengths_of(stream, indices), sizes.ravel()).astype(np.float64)
-    batches = np.add.reduceat(lengths * (lengths + _LINEAR_COST), sizes.cumsum() - sizes.ravel())
+    batches = np.add.reduceat(budget.work(lengths), sizes.cumsum() - sizes.ravel())
     ranks = batches.reshape(steps, deal.accumulation, deal.world_size).sum(1)
     return ranks.max(1).sum(), ranks.mean(1).sum()
 

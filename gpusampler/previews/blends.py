@@ -84,7 +84,7 @@ def figure(run: Forecast) -> Any:
             for line, name, style in zip(values.T, labels, ("-", ":", "--"), strict=False):
                 axes.stairs(100 * line, steps, baseline=None, color="#444444", linestyle=style, label=name)
             axes.set(title=title, ylabel="%")
-            axes.legend(loc="center right")
+            axes.legend(loc="center right", frameon=True, framealpha=0.9, edgecolor="none")
     for axes in figure.axes:
         plots.step_axis(axes, steps[0], steps[-1])
         axes.set_ylim(-0.02 * axes.dataLim.ymax, 1.05 * axes.dataLim.ymax or 1)

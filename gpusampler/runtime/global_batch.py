@@ -38,6 +38,15 @@ class GlobalBatch(NamedTuple):
     def size(self) -> int:
         return self.micro_batch * self.accumulation
 
+    def drawn(self, repeats: int, at: str = "") -> int:
+        """Return how many samples a step draws if it gives each so many times. An error ends with `at`."""
+        if self.size % repeats:
+            raise ValueError(
+                "the global batch, batch_size * world_size * grad_accum_steps, must be a multiple of "
+                f"repeats ({repeats}); found {self.size}{at}"
+            )
+        return self.size // repeats
+
     def steps_per_epoch(self, given: int | None, samples: int) -> int:
         """Return the user's number, checked, or else the steps that so many samples fill."""
         steps = -(-samples // self.size) if given is None else given

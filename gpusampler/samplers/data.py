@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,12 +13,11 @@ import numpy as np
 from torch import Tensor
 
 from gpusampler import checks
-from gpusampler.backends import signatures as sig
 from gpusampler.blend import resume, takeover
 from gpusampler.blend import state as blend_state
 from gpusampler.blend.ledger import Ledger
 from gpusampler.blend.state import Saved
-from gpusampler.blend.stream import BlendOrder, BlendStream
+from gpusampler.blend.stream import BlendStream
 from gpusampler.checks import Number
 from gpusampler.deals.rotated import Seats
 from gpusampler.deals.spread import Spread
@@ -33,7 +33,6 @@ from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.samplers import data_arguments as arguments
 from gpusampler.samplers import data_questions as questions
 from gpusampler.samplers import data_warnings
-from gpusampler.samplers.metrics import describe
 from gpusampler.schedules import Discrete, abridged
 from gpusampler.streams.base import MAX_POSITION
 
@@ -97,107 +96,63 @@ class DataSampler(SteppedSampler):
     ) -> None:
         rule = arguments.rule_of(batch_size)
         listed, ranks = arguments.source_list(sources, rule), Ranks.find(rank, world_size, group)
-        orders = {i: source._order(listed.names[i]) for i, source in listed.detailed.items()}
-        repeats, temperature = (
-            checks.integer("repeats", repeats, 1),
-            checks.positive("temperature", temperature),
+        order, self._deal, self._options = arguments.check(
+            listed,
+            weights,
+            rule,
+            ranks,
+            temperature=temperature,
+            repeats=repeats,
+            grad_accum_steps=grad_accum_steps,
+            steps_per_epoch=steps_per_epoch,
+            split_batches=split_batches,
+            exact_epochs=exact_epochs,
+            balance=balance,
         )
-        split, exact = checks.flag("split_batches", split_batches), checks.flag("exact_epochs", exact_epochs)
-        used = {
-            "weights": weights is not None,
-            "temperature": temperature != 1,
-            "metrics": any(order.metrics for order in orders.values()),
-            "shuffle=False": any(order.shuffle.style == sig.IN_ORDER for order in orders.values()),
-            "repeats": repeats > 1,
-            "a ramp": callable(rule._items_a_batch),
-            "steps_per_epoch": steps_per_epoch is not None,
-            "split_batches": split,
-            "exact_epochs": exact,
-            "balance": balance is not None,
-        }
-        arguments.refuse_clashes(rule, used)
-        changes = arguments.weight_changes(weights, listed)
-        deal, step_items = arguments.layout(rule, repeats, grad_accum_steps, ranks, split=split)
-        if balance is not None:
-            balance = checks.integer("balance", balance, 1)
-            deal, orders = arguments.balanced(deal, balance, listed, orders, changes, step_items)
-        self._deal = Spread(deal.world_size, deal.accumulation, deal, self._warns) if exact else deal
-        order = BlendOrder(
-            listed.names, listed.sizes, orders, changes, temperature, step_items, repeats, rule, exact
-        )
-        self._placement = Placement(device, order)
-        self._rule, self._repeats, self._step_items = rule, repeats, step_items
-        self._dataset_lengths, self._source_names, self._source_sizes = (
-            listed.datasets,
+        if isinstance(self._deal, Spread) and not self._warns:
+            self._deal = dataclasses.replace(self._deal, warns=False)
+        self._placement, self._repeats = Placement(device, order), order.repeats
+        self._source_names, self._source_sizes, self._dataset_lengths = (
             listed.names,
             listed.sizes,
+            listed.datasets,
         )
         self._curricula = {
             i: (list(s._metrics), s._timeline) for i, s in listed.detailed.items() if s._timeline
         }
         self._taken_over: tuple[str, _Start] | None = None  # the old run's fingerprint, and what came of it
+        first, most = order.step_items[0][1], max(items for _, items in order.step_items)
         with self._placement.using(first_use=False) as stream:
             self._n, self._start = stream.bases[-1], _Start(stream.history.start)
-            self._digests, items = [source.digest for source in stream.sources], stream.items
-            pools = [members.everything for members in stream.schedule.members]
-            self._samples_an_item = (
-                max([-(-x.shown // (x.lap_items or 1)) for x in pools]) if items.reads else 1
-            )
-            self._pads = items.padded(np.ones(0)) is not None
-            if items.budget and stream.unit == 1:
-                self._token_budget = items.budget * max(size for _, size in step_items) // deal.batches
-            slots = GlobalBatch(step_items[0][1] * repeats, accumulation=1, rank=0, world_size=1)
-            steps = slots.steps_per_epoch(steps_per_epoch, repeats * sum([pool.lap_items for pool in pools]))
-            found = [
-                *data_warnings.about_sources(listed, stream),
-                *data_warnings.about_batches(stream, self._deal),
-            ]
-            if not any(
-                used[each]
-                for each in ("weights", "temperature", "metrics", "steps_per_epoch", "exact_epochs")
-            ):
-                can_be_exact = "exact_epochs" not in rule._refuses and not (
-                    used["repeats"] or used["a ramp"] or split
-                )
-                found += data_warnings.about_the_epoch(stream, steps, can_be_exact)
-        super().__init__(ranks, seed, steps, deal.accumulation, 1)
-        self._last_epoch = max(0, MAX_POSITION // (steps * repeats * max(size for _, size in step_items)) - 1)
-        self._arguments = {
-            "weights": abridged(str([(step, list(map(float, row))) for step, row in changes])),
-            "temperature": float(temperature),
-            "batch_size": abridged(str([deal.accumulation, step_items])),
-            "shuffle": abridged(str([(i, x.shuffle.order) for i, x in orders.items() if x.shuffle.style])),
-            "metrics and their schedules": abridged(
-                str([(i, describe(*each)) for i, s in listed.detailed.items() for each in s._metrics.items()])
-            ),
-            "steps_per_epoch": steps,
-            "split_batches": split,
-            "exact_epochs": exact,
-            "balance": balance,
-        }
-        self._warn(found)
+            self._digests, self._samples_an_item = [x.digest for x in stream.sources], stream.samples_an_item
+            self._pads = stream.items.padded(np.ones(0)) is not None
+            if stream.items.budget and stream.unit == 1:
+                self._token_budget = stream.items.budget * most // self._deal.batches
+            step_0 = GlobalBatch(first * order.repeats, accumulation=1, rank=0, world_size=1)
+            steps = step_0.steps_per_epoch(steps_per_epoch, stream.all_items * order.repeats)
+            found = list(data_warnings.about(stream, self._deal, listed, self._options, steps))
+        super().__init__(ranks, seed, steps, self._deal.accumulation, 1)
+        self._last_epoch = max(0, MAX_POSITION // (steps * order.repeats * most) - 1)
+        self._warn(*found)
 
     @property
     def batch_size(self) -> int | None:
         """The samples in one rank's batch, or None if that varies."""
-        sizes = self._rule._samples_an_item
-        if len(sizes) != 1 or len(self._step_items) > 1 or self._arguments["exact_epochs"]:
+        sizes, (first, *later) = self._options.rule._samples_an_item, self._options.step_items
+        if len(sizes) != 1 or later or "exact_epochs" in self._options.used:
             return None
-        return self._step_items[0][1] * self._repeats * min(sizes) // self._deal.batches
+        return first[1] * self._repeats * min(sizes) // self._deal.batches
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. The epoch of a loaded state goes on where it stopped."""
         before = self.step
         super().set_epoch(epoch)
-        if self._taken_over and before == self._start.ledger.step != (
-            now := self._step_at(self._cursor.selected())
-        ):
+        now = self._step_at(self._cursor.selected())
+        if self._taken_over and before == self._start.ledger.step != now:
             self._warn(
-                [
-                    f"set_epoch({epoch}) goes to step {now}, but this sampler took over at step {before}, "
-                    f"where its epochs of {self._steps_per_epoch} steps are not the old one's. Count epochs "
-                    "on from sampler.epoch, or keep the old steps_per_epoch"
-                ]
+                f"set_epoch({epoch}) goes to step {now}, but this sampler took over at step {before}, where "
+                f"its epochs of {self._steps_per_epoch} steps are not the old one's. Count epochs on from "
+                "sampler.epoch, or keep the old steps_per_epoch"
             )
 
     def seek(self, step: int) -> None:
@@ -232,7 +187,7 @@ class DataSampler(SteppedSampler):
             self._begin(stream, started, saved)
             self._taken_over = resume.fingerprint(saved), self._start
         self._cursor.load(self._place_of(saved.seed, step, 0), False)
-        self._warn(started.warnings)
+        self._warn(*started.warnings)
         return self
 
     def batch_at(self, step: int) -> Tensor:
@@ -271,7 +226,7 @@ class DataSampler(SteppedSampler):
             found.update({f"{name}/{key}": value for key, value in figures.items()})
         return {key: float(value) for key, value in found.items()}
 
-    def _warn(self, messages: list[str]) -> None:
+    def _warn(self, *messages: str) -> None:
         for message in messages if self._warns else ():
             warnings.warn(message, stacklevel=3)
 
@@ -346,10 +301,11 @@ class DataSampler(SteppedSampler):
     def _agreement(self) -> dict[str, Any]:
         shared, start = super()._agreement(), self._start
         with self._using(first_use=False) as stream:
-            lengths = stream.lengths_digest if self._arguments["balance"] else ""
+            lengths = stream.lengths_digest if "balance" in self._options.used else ""
         return {
             **shared,
-            **self._arguments,
+            **self._options.shared,
+            "steps_per_epoch": self._steps_per_epoch,
             "sources": abridged(shared["sources"], 400),
             "lengths": lengths,
             "continue_from": abridged(f"{start.shift} {blend_state.ledger_text(start.ledger)}"),
@@ -394,14 +350,12 @@ class DataSampler(SteppedSampler):
 
     def _advice(self, stream: BlendStream, saved: Saved) -> str:
         """Return how to get the global batch of a state, if that can be said."""
-        slots, own = (
-            each * self._repeats
-            for each in (saved.setting.items, stream.schedule.sizes.at(saved.ledger.step)[0])
-        )
-        if slots == own or self._arguments["split_batches"] or self._arguments["exact_epochs"]:
-            return ". Keep batch_size * world_size * grad_accum_steps as it was" * (
-                not self._arguments["split_batches"]
-            )
+        slots, own = saved.setting.items, stream.schedule.sizes.at(saved.ledger.step)[0]
+        if slots == own or "split_batches" in self._options.used:
+            return ""
+        if "exact_epochs" in self._options.used:
+            return ". Keep batch_size * world_size * grad_accum_steps as it was"
+        slots, own = slots * self._repeats, own * self._repeats
         batch = GlobalBatch(own // self._deal.batches, self._accumulation, self.rank, self.world_size)
         if stream.items.reads:
             return f". It needs world_size * grad_accum_steps = {slots // batch.batch_size}"

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpusampler import checks
+from gpusampler.backends import signatures as sig
+from gpusampler.blend.stream import BlendOrder
+from gpusampler.checks import Number
 from gpusampler.deals.balanced import Balanced
 from gpusampler.deals.rotated import Deal
 from gpusampler.deals.split import Split
-from gpusampler.items.base import Rule, SourceOrder
+from gpusampler.deals.spread import Spread
+from gpusampler.items.base import Rule
 from gpusampler.items.samples import Counted
 from gpusampler.misuse import DatasetLengths
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.runtime.timeline import Reading, Timeline
+from gpusampler.samplers.metrics import describe
 from gpusampler.samplers.source import Source
 from gpusampler.samplers.weights import weights_row
-from gpusampler.schedules import Change, Discrete, Root, by_name, is_fixed
+from gpusampler.schedules import Change, Discrete, Root, abridged, by_name, is_fixed
 from gpusampler.streams.base import MAX_SAMPLES
 
 MAX_SOURCES = 1_000_000
@@ -43,6 +50,82 @@ class SourceList(NamedTuple):
     sizes: list[int]
     detailed: dict[int, Source]
     datasets: DatasetLengths
+
+
+class Options(NamedTuple):
+    """What a sampler keeps of its arguments. `used` names those of `_CLASHES` that are not the default."""
+
+    rule: Rule
+    used: frozenset[str]
+    step_items: Sequence[tuple[int, int]]
+    shared: dict[str, Any]
+    """What all ranks must have in common, beyond what a state checks."""
+
+    def clash(self, option: str) -> str | None:
+        """Return why an option cannot go with the others, if so."""
+        if option in self.rule._refuses:
+            return f"{option} must be left out under {self.rule._name}"
+        for other, why in _CLASHES.get(option, {}).items():
+            if other in self.used:
+                return f"{option} cannot go with {other}, since {why}; leave one of them out"
+        return None
+
+
+def check(
+    sources: SourceList,
+    weights: Any,
+    rule: Rule,
+    ranks: Ranks,
+    *,
+    temperature: Number,
+    repeats: int,
+    grad_accum_steps: int,
+    steps_per_epoch: int | None,
+    split_batches: bool,
+    exact_epochs: bool,
+    balance: int | None,
+) -> tuple[BlendOrder, Deal, Options]:
+    orders = {number: source._order(sources.names[number]) for number, source in sources.detailed.items()}
+    repeats, temperature = checks.integer("repeats", repeats, 1), checks.positive("temperature", temperature)
+    balance = None if balance is None else checks.integer("balance", balance, 1)
+    given = {
+        "weights": weights is not None,
+        "temperature": temperature != 1,
+        "metrics": any(order.metrics for order in orders.values()),
+        "shuffle=False": any(order.shuffle.style == sig.IN_ORDER for order in orders.values()),
+        "repeats": repeats > 1,
+        "a ramp": callable(rule._items_a_batch),
+        "steps_per_epoch": steps_per_epoch is not None,
+        "split_batches": (split := checks.flag("split_batches", split_batches)),
+        "exact_epochs": (exact := checks.flag("exact_epochs", exact_epochs)),
+        "balance": balance,
+    }
+    options = Options(rule, frozenset(filter(given.get, given)), step_items=(), shared={})
+    for why in filter(None, map(options.clash, sorted(options.used))):
+        raise ValueError(why)
+    changes = _weight_changes(weights, sources)
+    deal, step_items = layout(rule, repeats, grad_accum_steps, ranks, split=split)
+    order = BlendOrder(
+        sources.names, sources.sizes, orders, changes, temperature, step_items, repeats, rule, exact
+    )
+    if balance:
+        deal, order = Balanced(deal.world_size, deal.accumulation, balance), _in_stretches(order, balance)
+    if exact:
+        deal = Spread(deal.world_size, deal.accumulation, deal)
+    metrics = [
+        (i, describe(*each)) for i, source in sources.detailed.items() for each in source._metrics.items()
+    ]
+    shared = {
+        "weights": abridged(str([(step, list(map(float, row))) for step, row in changes])),
+        "temperature": float(temperature),
+        "batch_size": abridged(str([deal.accumulation, step_items])),
+        "shuffle": abridged(
+            str([(i, each.shuffle.order) for i, each in orders.items() if each.shuffle.style])
+        ),
+        "metrics and their schedules": abridged(str(metrics)),
+        **{name: given[name] for name in ("split_batches", "exact_epochs", "balance")},
+    }
+    return order, deal, options._replace(step_items=step_items, shared=shared)
 
 
 def source_list(sources: Any, rule: Rule) -> SourceList:
@@ -92,18 +175,7 @@ def rule_of(batch_size: Any) -> Rule:
     return batch_size if isinstance(batch_size, Rule) else Counted(batch_size)
 
 
-def refuse_clashes(rule: Rule, used: dict[str, bool]) -> None:
-    """Refuse any two options, of those `used`, that cannot both hold."""
-    for option in sorted(rule._refuses):
-        if used[option]:
-            raise ValueError(f"{option} must be left out under {rule._name}")
-    for option, others in _CLASHES.items():
-        for other, why in others.items():
-            if used[option] and used[other]:
-                raise ValueError(f"{option} cannot go with {other}, since {why}; leave one of them out")
-
-
-def weight_changes(weights: Any, sources: SourceList) -> list[Change]:
+def _weight_changes(weights: Any, sources: SourceList) -> list[Change]:
     """Return the changes of the weights; none if they are to follow the sizes."""
     if weights is None:
         return []
@@ -141,34 +213,21 @@ def layout(
                 f"with split_batches, a batch must split evenly among the {shared} ranks; found a "
                 f"batch_size of {uneven[0]}{at}"
             )
-        if batch.size % repeats:
-            raise ValueError(
-                "the global batch, batch_size * world_size * grad_accum_steps, must be a multiple of "
-                f"repeats ({repeats}); found {batch.size}{at}"
-            )
-        step_items.append((step, batch.size // repeats))
+        step_items.append((step, batch.drawn(repeats, at)))
         kind = Split if size % shared else kind  # Whole items are shared out as they always are.
     return kind(ranks.world_size, batch.accumulation), step_items
 
 
-def balanced(
-    deal: Deal,
-    steps: int,
-    sources: SourceList,
-    orders: dict[int, SourceOrder],
-    weights: list[Change],
-    step_items: list[tuple[int, int]],
-) -> tuple[Deal, dict[int, SourceOrder]]:
-    """Return the deal for `balance`, and the sources with their curricula read where its stretches begin."""
-    checks.integer(
-        "balance times the items in a step", steps * max(items for _, items in step_items), 1, _MAX_STRETCH
-    )
-    for number, (name, size) in enumerate(zip(sources.names, sources.sizes, strict=True)):
-        if size and (number not in orders or orders[number].lengths is None):
+def _in_stretches(order: BlendOrder, steps: int) -> BlendOrder:
+    """Check an order for `balance`, and return it with its curricula read where stretches begin."""
+    most = max(items for _, items in order.step_items)
+    checks.integer("balance times the items in a step", steps * most, 1, _MAX_STRETCH)
+    for number, (name, size) in enumerate(zip(order.names, order.sizes, strict=True)):
+        if size and (number not in order.detailed or order.detailed[number].lengths is None):
             raise ValueError(
                 f"under balance, source {name!r} must have lengths; pass Source(data, lengths=...)"
             )
-    for what, changes in (("weights", weights), ("batch_size", step_items)):
+    for what, changes in (("weights", order.weights), ("batch_size", order.step_items)):
         for step, _ in changes:
             if within := step % steps:
                 raise ValueError(
@@ -178,6 +237,6 @@ def balanced(
                 )
     later = {
         number: each._replace(changes=list({step + -step % steps: row for step, row in each.changes}.items()))
-        for number, each in orders.items()
+        for number, each in order.detailed.items()
     }
-    return Balanced(deal.world_size, deal.accumulation, steps), later
+    return dataclasses.replace(order, detailed=later)

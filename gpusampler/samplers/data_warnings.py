@@ -11,7 +11,7 @@ import numpy as np
 from gpusampler.backends.base import Array
 from gpusampler.blend.stream import BlendStream
 from gpusampler.deals.rotated import Deal
-from gpusampler.samplers.data_arguments import SourceList
+from gpusampler.samplers.data_arguments import Options, SourceList
 from gpusampler.samplers.metrics import wrong_units
 
 _LOW_FILL, _LONG_EPOCH, _OFTEN = 0.9, 1.05, 0.2
@@ -25,21 +25,23 @@ class _Moment(NamedTuple):
     shares: Array
 
 
-def about_sources(sources: SourceList, stream: BlendStream) -> Iterator[str]:
+def about(
+    stream: BlendStream, deal: Deal, sources: SourceList, options: Options, steps: int
+) -> Iterator[str]:
     for number, source in sources.detailed.items():
         largest = stream.sources[number].largest
         for (key, metric), most in zip(source._metrics.items(), largest, strict=False):
             if why := wrong_units(metric, most):
                 yield f"metric {key!r} of source {sources.names[number]!r} {why}"
     yield from stream.warnings
+    yield from _about_batches(stream, deal)
+    if not options.used & {"weights", "temperature", "metrics", "steps_per_epoch", "exact_epochs"}:
+        yield from _about_the_epoch(stream, steps, can_be_exact=not options.clash("exact_epochs"))
 
 
-def about_the_epoch(stream: BlendStream, steps: int, can_be_exact: bool) -> Iterator[str]:
+def _about_the_epoch(stream: BlendStream, steps: int, *, can_be_exact: bool) -> Iterator[str]:
     """Judge a default epoch, of sources that come in proportion to their sizes."""
-    shown, items = (
-        stream.history.sizes.before(steps),
-        sum(x.everything.lap_items for x in stream.schedule.members),
-    )
+    shown, items = stream.history.sizes.before(steps), stream.all_items
     if shown > _LONG_EPOCH * items:
         remedy = (
             "Pass exact_epochs=True to show each sample once, or" if can_be_exact else "Use smaller steps, or"
@@ -50,7 +52,7 @@ def about_the_epoch(stream: BlendStream, steps: int, can_be_exact: bool) -> Iter
         )
 
 
-def about_batches(stream: BlendStream, deal: Deal) -> Iterator[str]:
+def _about_batches(stream: BlendStream, deal: Deal) -> Iterator[str]:
     """Judge some steps from the first to the last change of the schedules."""
     last, count = stream.schedule.events[-1], min(_STEPS_CHECKED, _FIGURES // len(stream.names) + 1)
     moments = [_moment(stream, step) for step in sorted({last * i // count for i in range(count + 1)})]

@@ -74,12 +74,7 @@ class RateSampler(FixedBatchSampler):
         self._repeats, self._lag = checks.integer("repeats", repeats, 1), checks.integer("lag", lag, 1)
         first, ranks = _first_rates(rates, n), Ranks.find(rank, world_size, group)
         batch = GlobalBatch.of(batch_size, grad_accum_steps, ranks)
-        if batch.size % self._repeats:
-            raise ValueError(
-                "the global batch, batch_size * world_size * grad_accum_steps, must be a multiple of "
-                f"repeats ({repeats}); found {batch.size}"
-            )
-        self._shape = Shape(n=n, slots=batch.size // self._repeats, repeats=self._repeats)
+        self._shape = Shape(n=n, slots=batch.drawn(self._repeats), repeats=self._repeats)
         self._placement = Placement(device, RatedOrder(first, self._shape, self._lag, check_seed(seed)))
         if steps_per_epoch is None:
             steps_per_epoch = max(-(-_rounded_sum(first, n) // self._shape.slots), 1)

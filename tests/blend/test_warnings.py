@@ -31,8 +31,8 @@ def labelled(counts, rule, **options):
     return blend(Source(sum(counts), labels=np.repeat(range(len(counts)), counts)), None, rule, **options)
 
 
-def small_source(weights, stages=50):
-    ramp = Metric(range(200), Linear(1, 100, stages, increment=100 // stages), by="percentile")
+def small_source(weights, start=1, increment=2):
+    ramp = Metric(range(200), Linear(start, 100, 50, increment=increment), by="percentile")
     return blend(
         [Source(8000, lengths=[8] * 8000), Source(200, lengths=[8] * 200, metrics=ramp)], weights, Packed(64)
     )
@@ -71,7 +71,7 @@ CASES = {
     ),
     "fill": (
         lambda: small_source([1, 1]),
-        lambda: (small_source([99, 1]), small_source([1, 1], stages=1)),
+        lambda: (small_source([99, 1]), small_source([1, 1], start=20, increment=20)),
         "batches fill only 63% of max_tokens before step 50.*source '1': its curriculum cuts it into 50 "
         "clusters",
     ),

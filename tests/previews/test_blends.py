@@ -161,3 +161,40 @@ def test_what_a_blend_does_not_have_or_take_is_named():
         preview(sampler, 0)
     with pytest.raises(TypeError, match="needs batch_size"):
         preview(Metric(LOSS, Linear(20, 100, 10), by="percentile"))
+
+
+def waiting(rule, steps, **options):
+    """Return the preview of four ranks, and the share of the time that they really wait in the cost model."""
+    lengths = np.random.default_rng(0).lognormal(7, 1.6, 20_000).clip(8, 32_768).astype(int)
+    source = Source(len(lengths), lengths=lengths)
+    ranks = [
+        DataSampler(source, batch_size=rule, rank=r, world_size=4, grad_accum_steps=2, **options)
+        for r in range(4)
+    ]
+
+    def cost(batch):
+        seen = np.full(len(batch), lengths[batch].max()) if isinstance(rule, Padded) else lengths[batch]
+        return seen @ (seen + 24_576)
+
+    work = np.array([list(map(cost, sampler))[: 2 * steps] for sampler in ranks]).reshape(4, -1, 2).sum(2)
+    return preview(ranks[1], steps), 100 * (1 - work.mean(0).sum() / work.max(0).sum())
+
+
+@pytest.mark.filterwarnings("ignore:batches fill only")
+@pytest.mark.parametrize("rule", [16, Packed(32_768), Padded(32_768)], ids=str)
+def test_waits_are_those_of_the_ranks_with_and_without_balance(rule, tmp_path):
+    plan, waits = waiting(rule, 140)
+    said = list(map(float, re.findall(r"([\d.]+)%", str(plan).split("Ranks wait for the slowest")[1])[:3]))
+    balanced = [waiting(rule, 140, balance=steps) for steps in (1, 10)]
+    assert said == pytest.approx([waits, *(real for _, real in balanced)], abs=1.5)
+    assert said[2] < said[0] / 2
+    assert np.mean(read(balanced[1][0])[1]["Ranks wait"]["as it is"]) == pytest.approx(
+        balanced[1][1], abs=1.5
+    )
+    plan.plot(tmp_path / "waits.svg")
+    assert {"Ranks wait", "balance=10"} <= set(ET.parse(tmp_path / "waits.svg").getroot().itertext())
+
+
+@pytest.mark.parametrize("options", [{}, {"world_size": 2, "rank": 0, "repeats": 2}], ids=str)
+def test_there_are_no_waits_where_balance_is_of_no_use(options):
+    assert "wait" not in str(preview(blend(4, **options), 50))

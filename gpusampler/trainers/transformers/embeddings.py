@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
+from gpusampler.samplers.data import DataSampler
 from gpusampler.trainers.loader import Loader
 from gpusampler.trainers.transformers.training import Training
 
@@ -49,7 +50,8 @@ def _check_ranks_match(loader: Loader, datasets: Iterable[Any]) -> None:
             "a loss with gather_across_devices needs batches of one size on all ranks, but the sampler's "
             "vary; give it an int or Grouped as its batch_size, without exact_epochs"
         )
-    split = getattr(loader._progress.control.sampler, "_arguments", {}).get("split_batches")
+    sampler = loader._progress.control.sampler
+    split = isinstance(sampler, DataSampler) and "split_batches" in sampler._options.used
     if not split and len({_kind(dataset[0]) for dataset in datasets if len(dataset)}) > 1:
         raise ValueError(
             "a loss with gather_across_devices needs all ranks' batches to come from one dataset, since "
