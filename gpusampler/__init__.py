@@ -24,7 +24,7 @@ from gpusampler.trainers.loader import Loader
 from gpusampler.trainers.prepared_loader import prepare_loader
 from gpusampler.trainers.transformers import prepare_trainer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Blocks",

@@ -48,6 +48,11 @@ def is_recut(name: str, old_digest: str, cut: Cut | None) -> bool:
     text, _, documents = old_digest.partition(_AFTER)[2].rpartition(" from ")
     if not cut or not text:
         return False
+    if text.partition("(")[0] != cut.text.partition("(")[0]:
+        raise ValueError(
+            f"source {name!r} must keep its kind of cut; it had {text}, and now has {cut.text}. To start it "
+            "anew, add it under another name, and give the old one weight 0"
+        )
     tokens, _, digest = documents.partition(" tokens ")
     if int(tokens) > cut.tokens or cut.digest(int(tokens)) != digest:
         raise ValueError(

@@ -156,10 +156,10 @@ def batches_done(saved: Saved, dealt: Dealt, accumulation: int) -> int:
 def _other_sources(saved: Saved, stream: BlendStream) -> str:
     if (names := [name for name, _, _ in saved.sources]) != stream.names:
         return f"the sources are {names[:10]} in the state and {stream.names[:10]} here"
-    (name, size, digest), (_, own, own_digest) = next(
-        each for each in zip(saved.sources, stream.described(), strict=True) if each[0] != each[1]
-    )
-    if (cut := cuts.cut_in(digest)) != (own_cut := cuts.cut_in(own_digest)):
+    source = next(i for i, each in enumerate(stream.described()) if each != saved.sources[i])
+    (name, size, digest), own, bound = saved.sources[source], stream.sizes[source], stream.sources[source]
+    cuts.is_recut(name, digest, bound.cut)  # which refuses what no takeover could mend
+    if (cut := cuts.cut_in(digest)) != (own_cut := cuts.cut_in(bound.digest)):
         return f"source {name!r} is{cut or ' not cut'} in the state and{own_cut or ' not cut'} here"
     if size != own:
         return f"source {name!r} has {size:,} samples in the state and {own:,} here"

@@ -57,18 +57,15 @@ def bytes_to_bind(source: SourceOrder, device: torch.device, *, sorts: bool) -> 
     labels, metrics = source.labels.array if source.labels and sorts else None, bool(source.metrics)
     kept, copies = 4 * bool(listed), 2 * bool(lengths) + 2 * bool(labels)
     sorts, real = sorts and bool(copies), lengths and lengths.data.is_floating_point()
-    phases: list[
-        tuple[int, Sequence[UserArray | None]]
-    ] = [  # bytes a sample, and the user's arrays that are on the device meanwhile
-        (14 if any(each.data.dtype == torch.bool for each in listed) else 7 * bool(listed), listed),
-        (kept + (16 if real else copies), [lengths]),
-        (
-            kept + copies + (11 + 2 * metrics if sorts else (7 + kept // 2) * metrics),
-            [labels, *source.metrics],
-        ),
-    ]
+    listing = 14 if any(each.data.dtype == torch.bool for each in listed) else 7 * bool(listed)
+    reading = kept + (16 if real else copies)
+    sorting = kept + copies + (11 + 2 * metrics if sorts else (7 + kept // 2) * metrics)
     stays = copies + 4 * bool(listed or metrics or sorts)
-    return stays * source.size, max(each * source.size + moved(*arrays) for each, arrays in phases)
+    return stays * source.size, max(
+        listing * source.size + moved(*listed),
+        reading * source.size + moved(lengths),
+        sorting * source.size + moved(labels, *source.metrics),
+    )
 
 
 def bind_source(
