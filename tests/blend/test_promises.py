@@ -8,12 +8,17 @@ from random import Random
 import numpy as np
 import pytest
 
-from gpusampler import DataSampler, Discrete, Grouped, Linear, Metric, Packed, Padded, Source
-from tests.blend import model, support
+from gpusampler import DataSampler, Discrete, Linear, Metric, Packed, Padded, Source
+from tests.blend import model
 from tests.blend.model import Data, Job
+from tests.blend.options import OPTIONS, random_options
+from tests.blend.random_jobs import changed, random_job
 from tests.blend.support import build, endless, saved, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+EXCEPTIONS = {"Grouped", "exact_epochs", "balance in stretches", "Pieces", "Windows"}
+WITH_PLAIN_LAPS = [name for name in OPTIONS if name not in EXCEPTIONS]
 
 
 def seen_after(seen, pool, drawn):
@@ -37,10 +42,13 @@ def test_the_check_of_laps_can_fail(seen, drawn):
 
 def check_laps(seed):
     random = Random(seed)
-    job = support.random_job(random, ["count", "packed", "count", "padded"][seed % 4])
+    rule = ["an int", "Packed", "an int", "Padded"][seed % 4]
+    job = random_job(random, random_options(random, {rule}, WITH_PLAIN_LAPS, share=0.35))
     sampler, seen, step = build(job), {}, 0
     for _ in range(8):
-        firsts = {name: model.first_steps(data, job.budget) for name, data in job.sources.items()}
+        firsts = {
+            name: model.first_steps(data, job.in_ints.budget) for name, data in job.in_ints.sources.items()
+        }
         for _ in range(random.choice([0, 1, 2, 3, 8])):
             batch, start = sampler.batch_at(step).tolist()[:: job.repeats], 0
             for name, data in job.sources.items():
@@ -48,8 +56,7 @@ def check_laps(seed):
                 drawn = [index - start for index in batch if start <= index < start + data.size]
                 seen[name], start = seen_after(seen.get(name, set()), pool, drawn), start + data.size
             step += 1
-        while isinstance((new := support.changed(random, job)).rule, Grouped):
-            pass
+        new = changed(random, job, WITH_PLAIN_LAPS)
         job, sampler, old = new, build(new), build(new).continue_from(sampler, step)
         sampler.load_state_dict(saved(old))
 
