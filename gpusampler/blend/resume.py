@@ -79,21 +79,17 @@ def take_over(stream: BlendStream, saved: Saved, skip: int, old: BlendStream | N
     if skip:
         checks.integer("skip", skip, 0, (MAX_POSITION - ledger.position) // max(1, saved.setting.items) // 2)
         ledger = ledger.skipping(skip, saved.setting)
-    notes = []
+    notes, before = [], takeover.Old(old, saved.seed) if old else None
     if stream.history.sizes.epoch_of(ledger.step):
         if any(laps.remainder for laps in ledger.laps):
             notes.append(
                 "exact_epochs begins a whole epoch at the takeover, so what the laps under way had shown "
                 "comes again in it. To avoid that, take over as an epoch of an exact run ends"
             )
-        fresh = Ledger.fresh(len(ledger.laps))
-        ledger = ledger._replace(
-            shares=fresh.shares, laps=[x.closed() if x.remainder else x for x in ledger.laps]
-        )
+        ended = [takeover.ended(laps, before, place) for place, laps in enumerate(ledger.laps)]
+        ledger = ledger._replace(shares=Ledger.fresh(len(ended)).shares, laps=ended)
     try:
-        started = takeover.going_on(
-            stream, ledger, saved.sources, takeover.Old(old, saved.seed) if old else None
-        )
+        started = takeover.going_on(stream, ledger, saved.sources, before)
     except takeover.MembersDiffer as error:
         raise ValueError(
             f"the samples of source {error.args[0]!r}, or their grouping, differ from those in the state, "

@@ -100,7 +100,7 @@ def _marked(
     """Return a lap of the samples that `old`, where this is source number `place`, has not seen."""
     name, new = stream.names[source], stream.sources[source]
     if not new.items.joins_laps:
-        return laps.closed(), None
+        return ended(laps, old, place), None
     if old is None:
         raise MembersDiffer(name)
     seen, cut = marks.seen(*old, place, laps), old.stream.sources[place].cut
@@ -115,6 +115,15 @@ def _marked(
     carried, shown = Carried(seen), shown_samples(*old, place, laps)
     laps = LapPlace(laps.finished, laps.shuffles, shown, NOTHING, Pool(), carried)
     return laps, marks.rearranged(stream, source, carried)
+
+
+def ended(laps: LapPlace, old: Old | None, place: int) -> LapPlace:
+    """End any lap under way early. Without `old`, the items that remain count as of the mean size."""
+    if not laps.remainder:
+        return laps
+    pool, left, closed = laps.admitted, laps.remainder.size, laps.closed()
+    about = closed.shown - left * pool.shown // max(pool.items, pool.lap_items, left, 1)
+    return closed._replace(shown=shown_samples(*old, place, laps) if old else about)
 
 
 def _renamed(shares: SharePlace, places: dict[str, int], names: Sequence[str]) -> SharePlace:

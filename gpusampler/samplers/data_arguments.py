@@ -35,7 +35,7 @@ _CLASHES = {
         "temperature": "it would show some sources more often than others",
         "metrics": "a curriculum shows some samples more often than others",
         "repeats": "each sample comes once",
-        "a ramp": "all epochs must have equally many steps",
+        "a ramp": "batch_size and rows must give all epochs equally many steps",
         "split_batches": "a short batch may not split",
         "steps_per_epoch": "the data decides where an epoch ends",
     },
