@@ -132,12 +132,15 @@ class History:
                 ValueError, match=f"from step {step - within} to step {step - within + job.balance}"
             ):
                 build(job).continue_from(old)
+        # A state cannot tell how many samples are left in rows of several sizes, if their lap now ends.
+        uneven = self.job.budget or isinstance(getattr(self.job.rule, "size", None), dict)
+        by_state = self.random.random() < 0.7 and not (uneven and (job.exact_epochs or job.distinct))
         self.job, self.earliest = job, step
         self.changes.append((self.model.step, self.job, skip))
         if self.model.continue_as(self.job, skip):
             with pytest.raises(ValueError, match="only the old sampler can tell"):
                 build(self.job).continue_from(state, skip=skip)
-        elif self.random.random() < 0.7:
+        elif by_state:
             old = state
         self._launch(self._layout(), lambda sampler: sampler.continue_from(old, skip=skip))
         if self.random.random() < 0.3:  # as a trainer does that restores its checkpoint

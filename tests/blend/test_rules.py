@@ -154,7 +154,7 @@ def test_packed_fills_within_half_a_point_of_best_fit_decreasing(shape, n, budge
     ],
 )
 def test_the_plans_of_packed_never_change(n, least, spread, rule, pinned):
-    """The model takes these plans from the rule, so only this pins each of the ways to make one."""
+    """These are too large for the model, and take each of the ways to make a plan."""
     lap = list(rows(least + np.arange(n) ** 2 * 7919 % 1_000_003 % spread, rule))
     assert zlib.crc32(repr(lap).encode()) == pinned
 

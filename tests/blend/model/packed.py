@@ -47,7 +47,7 @@ class Level:
             return None
         patterns, left = [Pattern(rows)], self.samples
         while left:
-            patterns.sort(key=lambda each: math.inf if each.samples == self.most else each.tokens)
+            patterns.sort(key=lambda each: (each.samples == self.most, each.tokens))
             served, w = [], 0
             for pattern in patterns:
                 meant = self.lengths[left[min(w, len(left) - 1)]]
