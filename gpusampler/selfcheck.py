@@ -24,6 +24,8 @@ from gpusampler.samplers.priority import PrioritySampler
 from gpusampler.samplers.rate import RateSampler
 from gpusampler.samplers.source import Blocks, Source
 from gpusampler.schedules import Discrete, Linear, Root
+from gpusampler.tokens.pieces import Pieces
+from gpusampler.tokens.windows import Windows
 
 _N = 3001
 _SEED = 0xFEDCBA9876543210
@@ -133,6 +135,30 @@ def _packed_taken_over() -> Iterable[int]:
     )
 
 
+def _distinct(labels: Array, **options: bool) -> Iterable[int]:
+    rule = Grouped(2, 5, distinct=True, **options)
+    return _batches(_blend([Source(len(labels), labels=labels), 37], [3, 1], batch_size=rule))
+
+
+def _buckets() -> Iterable[int]:
+    shapes = Source(500, labels=np.column_stack([_ints(2, 500), _ints(3, 500)]))
+    sizes = {(height, width): 2 + 2 * height + 4 * width for height in range(2) for width in range(3)}
+    return _batches(_blend(shapes, batch_size=Grouped(sizes), split_batches=True))
+
+
+def _measured(rule: int | Packed | Padded, unit: float = 1, **options: Any) -> Iterable[int]:
+    lengths = (1 + _ints(400, 403) ** 2 // 400) * unit
+    sources = [Source(300, lengths=lengths[:300]), Source(103, lengths=lengths[300:])]
+    return _batches(_blend(sources, batch_size=rule, **options))
+
+
+def _recut() -> Iterable[int]:
+    documents = [[0] * length for length in 1 + _ints(50, 90)]
+    pieces = _blend(Pieces(documents, 16), batch_size=Packed(32))
+    windows = _blend(Windows(documents, 9, overlap=1), batch_size=3).continue_from(pieces, 7)
+    return _batches(_blend(Windows(documents, 12), batch_size=2).continue_from(windows, 11), 11)
+
+
 CASES: dict[str, Callable[[], Iterable[int]]] = {
     "in_order": lambda: DistributedDeterministicSampler(90, rank=2, world_size=3),
     "shuffle_7": lambda: _shuffle(7),
@@ -187,6 +213,18 @@ CASES: dict[str, Callable[[], Iterable[int]]] = {
     ),
     "rates": lambda: _rated(300, lag=3),
     "rates_short_laps": lambda: _rated(7, repeats=3, grad_accum_steps=2, lag=1),
+    "distinct": lambda: _distinct(_ints(40, 700) ** 3 // 1000),
+    "distinct_equal_labels": lambda: _distinct(_ints(90, 500), equal_labels=True),
+    "split_buckets": _buckets,
+    "packed_full_rows": lambda: _measured(Packed(700, max_samples=4)),
+    "packed_rows": lambda: _measured(Packed(600, rows=Discrete([1, 3], [5]), mix_lengths=True)),
+    "padded_seconds": lambda: _measured(Padded(30.5), 1 / 16),
+    "exact_epochs": lambda: _measured(7, exact_epochs=True),
+    "exact_epochs_packed": lambda: _measured(Packed(3000), exact_epochs=True, grad_accum_steps=8),
+    "balance": lambda: _measured(3, balance=1),
+    "balance_packed": lambda: _measured(Packed(900, rows=2), balance=3),
+    "balance_exact_padded": lambda: _measured(Padded(1500, multiple_of=8), balance=4, exact_epochs=True),
+    "recut": _recut,
 }
 
 

@@ -58,5 +58,5 @@ def steps(sampler, start, stop):
 
 
 def side_by_side(samplers):
-    """Return one pass of all ranks, which must have equally many batches: a tuple for each micro-batch."""
-    return list(zip(*samplers, strict=True))
+    """Return one pass of all ranks, which must have equally many batches: a list for each micro-batch."""
+    return list(map(list, zip(*samplers, strict=True)))

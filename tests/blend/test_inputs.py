@@ -25,6 +25,10 @@ def with_lengths(lengths, rule=Packed(8), **options):  # noqa: B008
     return make(Source(len(lengths), lengths=lengths, **options), batch_size=rule)
 
 
+def split(batch_size):
+    return make(Source(4, labels=[0, 1, 2, 3]), None, batch_size, split_batches=True, rank=0, world_size=2)
+
+
 BAD = {
     "the number of sources must be from 1 to 1,000,000; found 0": lambda: make([]),
     "a source must be a map-style dataset or its length; found str": lambda: make("web"),
@@ -97,6 +101,38 @@ BAD = {
     "too_long must be .*; found 'cut'": lambda: Padded(8, too_long="cut"),
     "multiple_of must be from 1 to 8; found 9": lambda: Padded(8, multiple_of=9),
     r"size \* groups must be from 1 to 268435456": lambda: Grouped(2**14, 2**15),
+    "source '0' must keep at least 3 labels for a batch; found 2": lambda: make(
+        Source(4, labels=[1, 2, 3, 1], exclude=[2]), None, Grouped(1, 3, distinct=True)
+    ),
+    "at least 3 samples, each its own label, for a batch; found 2": lambda: make(
+        2, None, Grouped(1, 3, distinct=True)
+    ),
+    "equal_labels needs distinct=True": lambda: Grouped(2, equal_labels=True),
+    "size must be an int with distinct, or with groups above 1": lambda: Grouped({1: 2}, 2),
+    "size of every label; found an empty dict": lambda: Grouped({}),
+    r"size\['a'\] must be at least 1; found 0": lambda: Grouped({"a": 0}),
+    "must have labels, since size is a dict": lambda: make(4, None, Grouped({0: 2})),
+    "every label; 'b', of source '0', has none": lambda: make(
+        Source(2, labels=["a", "b"]), None, Grouped({"a": 2})
+    ),
+    "every label; -7, of source '0', has none": lambda: make(
+        Source(2, labels=[4, -7]), None, Grouped({4: 2})
+    ),
+    "every label; 1.5, of source '0', has none": lambda: make(
+        Source(2, labels=[0.5, 1.5]), None, Grouped({0.5: 2})
+    ),
+    r"every label; \(4, 3\), of source '0', has none": lambda: make(
+        Source(2, labels=[(3, 4), (4, 3)]), None, Grouped({(3, 4): 2})
+    ),
+    "split evenly among the 2 ranks; found a batch_size of 3 at step 5": lambda: split(Discrete([4, 3], [5])),
+    "split evenly among the 2 ranks; found a batch_size of 9": lambda: split(Grouped(3, 3, distinct=True)),
+    "split evenly among the 2 ranks; found a batch_size of 5": lambda: split(Grouped({0: 2, 1: 5})),
+    "rows must be from 1 to 268435456; found 0": lambda: Packed(8, rows=Discrete([1, 0], [3])),
+    "max_tokens must be at least 0.001": lambda: Packed(0.0004),
+    "max_tokens must be at most 268,435 unless it and all lengths are whole": lambda: with_lengths(
+        [0.5], Packed(10**6)
+    ),
+    r"at most 2\.5 to fit a batch; found 2\.501 at index 1": lambda: with_lengths([2.5, 2.501], Packed(2.5)),
     "index must be from 0 to 4; found 5": lambda: make(5).steps_of(5, 3),
     "step must be from 0 to 2\\^60 - 1": lambda: make(5).batch_at(2**60),
     "at most 2\\^34 samples.*Split it": lambda: make(Source(2**35, shuffle=False)).continue_from(

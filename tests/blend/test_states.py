@@ -1,6 +1,8 @@
 """States and takeovers: what is accepted, what is refused, and what was saved by version 1."""
 
+import functools
 import json
+import pickle
 import re
 from pathlib import Path
 from random import Random
@@ -20,10 +22,13 @@ from gpusampler import (
     MixtureSampler,
     Packed,
     Padded,
+    Pieces,
     Source,
+    Windows,
 )
 from gpusampler.blend import state as data_state
 from tests.blend.support import endless, saved, steps
+from tests.processes import run_ranks
 from tests.samplers.support import flat, take
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -49,6 +54,29 @@ def grouped():
     return DataSampler(Source(90, labels=SCORES[:90] % 7), batch_size=Grouped(3, groups=2))
 
 
+def distinct(**options):
+    sources = [Source(90, labels=SCORES[:90] % 7), 20]
+    return DataSampler(sources, batch_size=Grouped(2, 3, distinct=True, **options), grad_accum_steps=2)
+
+
+def buckets():
+    source = Source(90, labels=np.column_stack([SCORES[:90] % 2, LENGTHS[:90] % 2]))
+    rule = Grouped({(0, 0): 2, (0, 1): 4, (1, 0): 4, (1, 1): 6})
+    return DataSampler(source, batch_size=rule, split_batches=True, rank=1, world_size=2)
+
+
+def measured(batch_size=3, unit=1, **options):
+    sources = {
+        "web": Source(90, lengths=LENGTHS[:90] * unit),
+        "code": Source(41, lengths=LENGTHS[-41:] * unit),
+    }
+    return DataSampler(sources, batch_size=batch_size, grad_accum_steps=2, **options)
+
+
+def cut(kind, length):
+    return DataSampler(kind([[0] * each for each in LENGTHS[:60]], length), batch_size=3)
+
+
 # How to build a sampler, what it took over from at step 3, and how many batches it then gave.
 RUNS = {
     "fresh": (blend, None, 0),
@@ -62,6 +90,20 @@ RUNS = {
     "grouped": (grouped, None, 5),
     "unshuffled": (unshuffled, None, 3),
 }
+MORE_OPTIONS = {
+    "distinct": (distinct, None, 9),
+    "distinct, taken over": (lambda: distinct(equal_labels=True), distinct, 5),
+    "split buckets": (buckets, None, 7),
+    "rows": (lambda: blend(Packed(48, rows=Discrete([1, 2], [4]), mix_lengths=True)), None, 11),
+    "seconds": (lambda: measured(Padded(4.8), 0.1), None, 7),
+    "balance": (lambda: blend(balance=1), None, 15),
+    "within a stretch": (lambda: blend(Packed(48), balance=4), None, 13),
+    "marked stretches": (lambda: measured(Packed(48), balance=3), blend, 9),
+    "a short step": (lambda: measured(exact_epochs=True), None, 85),
+    "exact, taken over": (lambda: measured(Packed(48), exact_epochs=True, balance=2), blend, 41),
+    "cut again": (lambda: cut(Windows, 9), lambda: cut(Pieces, 6), 4),
+}
+RUNS |= MORE_OPTIONS
 
 
 def run(name):
@@ -72,7 +114,8 @@ def run(name):
 
 
 def version_1(name):
-    return json.loads((Path(__file__).parent / "saved" / "version1.json").read_text())[name]
+    file = "version1_more_options.json" if name in MORE_OPTIONS else "version1.json"
+    return json.loads((Path(__file__).parent / "saved" / file).read_text())[name]
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -88,12 +131,33 @@ def test_so_does_the_state_of_a_loader(backend):
     assert take(endless(loader), len(pinned["then"])) == pinned["then"]
 
 
-@pytest.mark.parametrize("name", ["within a step", "packed and marked"])
+@pytest.mark.parametrize(
+    "name",
+    ["within a step", "packed and marked", "distinct", "marked stretches", "exact, taken over", "cut again"],
+)
 def test_a_distributed_checkpoint_loads_into_a_new_samplers_state(tmp_path, name):
     (sampler, running), resumed = run(name), RUNS[name][0]()
     dcp.save({"sampler": sampler}, checkpoint_id=tmp_path)
     dcp.load({"sampler": resumed}, checkpoint_id=tmp_path)
     assert take(endless(resumed), 30) == take(running, 30)
+
+
+@pytest.mark.parametrize("name", [name for name in MORE_OPTIONS if RUNS[name][1]])
+def test_a_pickled_copy_and_a_forked_child_go_on_after_a_takeover(stand_in, monkeypatch, name):
+    """The child of a process that has used its GPU builds the sampler again, on the CPU."""
+    stand_in()
+    monkeypatch.setattr(
+        DataSampler, "__init__", functools.partialmethod(DataSampler.__init__, device="cuda:0")
+    )
+    make, old, _ = RUNS[name]
+    sampler = make().continue_from(old(), 3, skip=1)
+    copy, expected = pickle.loads(pickle.dumps(sampler)), version_1(name)["then"]
+
+    def later(sampler):
+        return take(endless(sampler), RUNS[name][2] + len(expected))[-len(expected) :]
+
+    assert run_ranks(1, lambda: later(sampler), start_method="fork") == [expected]
+    assert later(copy) == expected
 
 
 def test_a_state_is_small_and_has_marks_only_until_their_lap_ends():
@@ -134,7 +198,7 @@ def test_a_state_says_which_layouts_it_fits():
         blend(2, grad_accum_steps=3).load_state_dict(saved(run("within a step")[0]))
 
 
-@pytest.mark.parametrize("name", ["marked", "packed"])
+@pytest.mark.parametrize("name", ["marked", "packed", "distinct", "within a stretch", "exact, taken over"])
 def test_any_damage_to_a_state_is_refused(name):
     state, sampler = saved(run(name)[0]), RUNS[name][0]()
     expected = steps(sampler, 0, 3)
@@ -193,7 +257,9 @@ def check_forgeries(name, seed, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in RUNS if name not in ("fresh", "marks dropped")])
+@pytest.mark.parametrize(
+    "name", [name for name in RUNS if name not in ("fresh", "marks dropped", "balance", "rows")]
+)
 def test_a_forged_state_is_refused_or_gives_only_kept_samples(backend, name):
     """On NumPy, a read outside of an array would also be an IndexError."""
     assert check_forgeries(name, backend.name, 25 if backend.name == "numpy" else 80) > 0

@@ -51,6 +51,16 @@ def _taken_over(given, **options):
     return _blend(given, exclude=5, **options).continue_from(_blend(given, **options), skip=9)
 
 
+def _grouped(given, rule, **options):
+    source = gs.Source(N, labels=given(LENGTHS))
+    return gs.DataSampler([source, 300], batch_size=rule, seed=3, **RANK, **options)
+
+
+def _measured(given, batch_size, **options):
+    source = gs.Source(N, lengths=given(LENGTHS + 1))
+    return gs.DataSampler(source, batch_size=batch_size, grad_accum_steps=2, seed=3, **RANK, **options)
+
+
 _BUILDERS = {
     "in_order": lambda given, **options: gs.DistributedDeterministicSampler(N, **RANK, **options).batched(32),
     "shuffle": _random,
@@ -71,6 +81,11 @@ _BUILDERS = {
     "blend": _blend,
     "taken_over": _taken_over,
     "packed": functools.partial(_blend, batch_size=gs.Packed(1024)),
+    "distinct": functools.partial(_grouped, rule=gs.Grouped(4, 8, distinct=True)),
+    "split": functools.partial(_grouped, rule=gs.Grouped(4, 16, distinct=True), split_batches=True),
+    "balance": functools.partial(_measured, batch_size=32, balance=4),
+    "balance_packed": functools.partial(_measured, batch_size=gs.Packed(512, rows=2), balance=4),
+    "exact": functools.partial(_measured, batch_size=32, exact_epochs=True),
     "feedback": functools.partial(_curriculum, schedule=feedback),
     "rates": lambda given, **options: gs.RateSampler(
         N, rates=given(WEIGHTS / 4), batch_size=32, repeats=2, steps_per_epoch=200, **{**RANK, **options}
@@ -82,7 +97,7 @@ _BUILDERS = {
 NAMES = list(_BUILDERS)
 READ_AHEAD = [name for name in NAMES if name not in ("feedback", "priority", "rates")]
 # Packed waits for its sizes, and rates for those of its laps.
-NEVER_WAIT = [name for name in NAMES if name not in ("feedback", "packed", "rates")]
+NEVER_WAIT = [name for name in NAMES if name not in ("feedback", "packed", "balance_packed", "rates")]
 
 
 def build(name, given=np.asarray, **options):

@@ -163,7 +163,8 @@ class Laps:
         unseen = {i for item in self.lap.remaining() for i in item.samples}
         self.marked = (self.marked or set()) | (set(self.admitted) - unseen)
         if recut:
-            holder = {token: i for i, span in enumerate(old.spans) for token in span}
+            own = old.length - (old.overlap or 0)
+            holder = {token: i for i, span in enumerate(old.spans) for token in span[:own]}
             self.marked = {i for i, span in enumerate(new.spans) if holder.get(span[0]) in self.marked}
         self.own, self.apart, self.lap, self.admitted, self.rows = self._own([]), [], Run([]), [], 0
         return True
