@@ -154,9 +154,9 @@ def _measured(rule: int | Packed | Padded, unit: float = 1, **options: Any) -> I
 
 def _recut() -> Iterable[int]:
     documents = [[0] * length for length in 1 + _ints(50, 90)]
-    pieces = _blend(Pieces(documents, 16), batch_size=Packed(32))
-    windows = _blend(Windows(documents, 9, overlap=1), batch_size=3).continue_from(pieces, 7)
-    return _batches(_blend(Windows(documents, 12), batch_size=2).continue_from(windows, 11), 11)
+    old = _blend([Pieces(documents, 16), Windows(documents, 9, overlap=1)], batch_size=Packed(32))
+    new = _blend([Pieces(documents, 20), Windows(documents, 12)], batch_size=2)
+    return _batches(new.continue_from(old, 11), 11)
 
 
 CASES: dict[str, Callable[[], Iterable[int]]] = {

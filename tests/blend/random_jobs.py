@@ -181,7 +181,7 @@ def _edited(random, data, options):
         lambda: replace(data, labels=_numbers(random, data.size, 9)),
     ]
     if data.cut:
-        cut = _cut(random, data.cut.documents, random.random() < 0.5)
+        cut = _cut(random, data.cut.documents, data.cut.overlap is not None)
         return random.choice([*edits, *[lambda: _data(random, options, cut)] * 8])()
     return random.choice([*edits, lambda: replace(data, lengths=_numbers(random, data.size, 12))])()
 

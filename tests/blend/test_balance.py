@@ -63,7 +63,7 @@ def test_the_steps_of_a_stretch_do_not_come_by_cost():
 
 
 def test_rows_of_a_large_budget_cost_as_in_the_model():
-    """The cost's linear term stops growing at a budget of 2^15."""
+    """At these lengths both terms of the cost count."""
     lengths = (LENGTHS[:200] * 300 + np.arange(200)).tolist()
     job = Job({"a": Data(200, lengths=lengths)}, batch_size=Padded(2**17), batches=12, balance=2)
     assert build(job).batch_at(0).tolist() == flat(Model(job).draw())

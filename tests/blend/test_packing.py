@@ -117,12 +117,13 @@ def test_a_cut_gives_its_own_lengths(backend, options):
 
 
 @pytest.mark.parametrize("options", [{"batch_size": Packed(20)}, {"batch_size": 4, "balance": 1}], ids=str)
-def test_windows_keep_nothing_for_a_sample(tmp_path, options):
-    """The file has no blocks on disk. One byte for each of its 2^36 windows would not fit in memory."""
-    with open(tmp_path / "empty.bin", "wb") as file:
-        file.truncate(2**39)
-    sampler = DataSampler(Windows(TokenFiles(file.name, dtype="uint16", eos=0), 4), **options)
-    sampler.seek(10**9)
-    batch = next(iter(sampler))
-    assert max(batch) > 2**32
-    assert sampler.stats(10**9)["tokens"] == 4 * len(set(batch)) >= 16
+def test_windows_keep_nothing_for_a_sample(stand_in, tmp_path, options):
+    """The device has no room for one byte a window."""
+    stand_in(capacity=2**20)
+    with open(tmp_path / "zeros.bin", "wb") as file:
+        file.truncate(2**24)
+    windows = Windows(TokenFiles(file.name, dtype="uint16", eos=0), 4)
+    sampler = DataSampler(windows, device="cuda:0", **options)
+    batch = sampler.batch_at(10**9).tolist()
+    assert len(set(batch)) >= 4
+    assert 2**16 < max(batch) < len(windows) == 2**21

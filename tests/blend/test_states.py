@@ -22,13 +22,12 @@ from gpusampler import (
     MixtureSampler,
     Packed,
     Padded,
-    Pieces,
     Source,
     Windows,
 )
 from gpusampler.blend import state as data_state
 from tests.blend.support import endless, saved, steps
-from tests.processes import run_ranks
+from tests.gpu.test_processes import in_child
 from tests.samplers.support import flat, take
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -101,7 +100,7 @@ MORE_OPTIONS = {
     "marked stretches": (lambda: measured(Packed(48), balance=3), blend, 9),
     "a short step": (lambda: measured(exact_epochs=True), None, 85),
     "exact, taken over": (lambda: measured(Packed(48), exact_epochs=True, balance=2), blend, 41),
-    "cut again": (lambda: cut(Windows, 9), lambda: cut(Pieces, 6), 4),
+    "cut again": (lambda: cut(Windows, 9), lambda: cut(Windows, 6), 4),
 }
 RUNS |= MORE_OPTIONS
 
@@ -142,6 +141,7 @@ def test_a_distributed_checkpoint_loads_into_a_new_samplers_state(tmp_path, name
     assert take(endless(resumed), 30) == take(running, 30)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("name", [name for name in MORE_OPTIONS if RUNS[name][1]])
 def test_a_pickled_copy_and_a_forked_child_go_on_after_a_takeover(stand_in, monkeypatch, name):
     """The child of a process that has used its GPU builds the sampler again, on the CPU."""
@@ -156,7 +156,7 @@ def test_a_pickled_copy_and_a_forked_child_go_on_after_a_takeover(stand_in, monk
     def later(sampler):
         return take(endless(sampler), RUNS[name][2] + len(expected))[-len(expected) :]
 
-    assert run_ranks(1, lambda: later(sampler), start_method="fork") == [expected]
+    assert in_child("fork", later, sampler) == expected
     assert later(copy) == expected
 
 

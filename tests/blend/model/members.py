@@ -83,9 +83,9 @@ class Members:
     def cost(self, item):
         if not self.job.budget:
             return self.data.lengths[item] if self.job.balance else 0
-        budget, multiple = self.job.budget, getattr(self.job.budget, "multiple_of", 1)
+        multiple = getattr(self.job.budget, "multiple_of", 1)
         lengths = [ceil(self.value(group[-1]), multiple) * multiple for _, group, _ in item]
-        return sum(each * (each + min(budget.max_tokens // 2, 2**14)) for each in lengths)
+        return sum(each * (each + 24_576) for each in lengths)
 
     def count(self, step):
         """Return how many clusters a step admits."""
