@@ -93,11 +93,11 @@ def _batch_size(random, options, stretch):
         return Packed(budget, rows=rows, mix_lengths="mix_lengths" in options, **limits)
     if "Padded" in options:
         return Padded(budget, multiple_of=4 if "multiple_of" in options else 1, **limits)
+    flags = {name: name in options for name in ("distinct", "equal_labels")}
     if "size by label" in options:
-        return Grouped({label: random.randint(1, 3) * even for label in [*range(1, 10), *_TUPLES]})
+        return Grouped({label: random.randint(1, 3) * even for label in [*range(1, 10), *_TUPLES]}, **flags)
     if "Grouped" in options:
         size, groups = random.choice([(even, 1), (1, even)])
-        flags = {name: name in options for name in ("distinct", "equal_labels")}
         return Grouped(size * random.randint(1, 3), groups * random.randint(1, 3), **flags)
     sizes = [each * even * (1 + ("repeats" in options)) for each in _numbers(random, 3, 4)]
     return Discrete(sizes, _until(random, 2, stretch)) if "ramp" in options else sizes[0]

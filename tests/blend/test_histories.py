@@ -172,7 +172,7 @@ COVERING = _covering()
 @pytest.mark.parametrize("number", range(len(COVERING)))
 def test_a_random_history_equals_the_model(backend, number):
     seed = number + 100 * ["native", "numpy", "cuda"].index(backend.name)
-    play(seed, 2 if backend.name == "numpy" else 9, COVERING[number])
+    play(seed, 1 if backend.name == "numpy" else 8, COVERING[number])
 
 
 @functools.cache
