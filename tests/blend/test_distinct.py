@@ -145,3 +145,9 @@ def test_split_batches_are_equal_slices_of_the_batches_of_one_rank(batch_size):
         together = side_by_side(ranks)
         assert [flat(batches) for batches in together] == list(make())
         assert all(len(set(map(len, batches))) == 1 for batches in together)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.uint32, np.uint64, np.float32])
+def test_a_size_finds_its_label_in_any_dtype(dtype):
+    source = Source(5, labels=np.array([3, 100, 3, 100, 100], dtype))
+    assert sorted(map(sorted, DataSampler(source, batch_size=Grouped({3: 2, 100: 3})))) == [[0, 2], [1, 3, 4]]

@@ -98,6 +98,11 @@ def test_seconds_give_the_batches_of_their_thousandths(real, whole):
     assert make(real, LENGTHS / 10).stats(3)["tokens"] == make(whole, LENGTHS * 100).stats(3)["tokens"] / 1000
 
 
+def test_a_budget_is_rounded_as_the_lengths_are():
+    """As a float, 1.001 * 1000 is below 1001."""
+    assert [len(batch) for batch in make(Packed(1.001), [0.5, 0.501])] == [2]
+
+
 def test_whole_numbers_count_the_same_as_floats_and_a_dropped_fraction_does_not_count():
     lengths = np.append(LENGTHS, 0.5)
     floats = DataSampler(Source(301, lengths=lengths, exclude=[300]), batch_size=Packed(48.0))
