@@ -120,11 +120,11 @@ def test_another_seed_is_not_dealt_from_the_stretch_of_the_first():
 
 def test_a_state_that_has_dropped_its_marks_starts_where_a_stretch_does():
     def fewer():
-        return DataSampler(Source(100, lengths=LENGTHS[:100], exclude=[0]), batch_size=4, balance=5)
+        return DataSampler(Source(100, lengths=LENGTHS[:100], exclude=[0]), batch_size=5, balance=5)
 
     old = DataSampler(Source(100, lengths=LENGTHS[:100]), batch_size=8)
     sampler, resumed = fewer().continue_from(old, 5), fewer()
-    sampler.seek(32)
+    sampler.seek(33)
     resumed.load_state_dict(saved(sampler))
     assert saved(sampler)["earliest_step"] == 20
     assert take(endless(resumed), 9) == take(endless(sampler), 9)

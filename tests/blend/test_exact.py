@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from gpusampler import DataSampler, Grouped, Loader, Packed, Padded, Source, preview
-from tests.blend.support import endless, saved, side_by_side, steps
+from tests.blend.model import Data, Job, Model
+from tests.blend.support import build, endless, saved, side_by_side, steps
 from tests.samplers.support import flat, take
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -65,6 +66,26 @@ def test_a_step_is_filled_only_where_samples_run_out_and_warns(size, filler):
         epoch = flat(DataSampler(size, batch_size=1, grad_accum_steps=4, exact_epochs=True))
     assert (set(epoch), len(epoch)) == (set(range(size)), size + filler)
     assert any("some come twice" in str(each.message) for each in caught) == bool(filler)
+
+
+def test_a_short_step_with_one_sample_a_batch_gives_no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        epoch = list(DataSampler(4, batch_size=2, grad_accum_steps=4, exact_epochs=True))
+    assert sorted(epoch) == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize("batches", [7, 11, 16, 23])
+def test_rows_are_parted_as_in_the_model(batches):
+    job = Job({"a": Data(40, lengths=LENGTHS[:40].tolist())}, None, Padded(150), batches, exact_epochs=True)
+    assert list(build(job)) == Model(job).draw()
+
+
+def test_a_takeover_forgets_what_the_old_blend_owed_each_source():
+    old = make(1, batches=1, exact_epochs=False, weights=[1, 6])
+    expected = [index < 90 for index in flat(make(1, batches=1))]
+    for step in (3, 4):
+        assert [index < 90 for index in flat(make(1, batches=1).continue_from(old, step))] == expected
 
 
 def test_groups_are_still_filled():

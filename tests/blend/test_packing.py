@@ -101,6 +101,7 @@ def test_seconds_give_the_batches_of_their_thousandths(real, whole):
 def test_a_budget_is_rounded_as_the_lengths_are():
     """As a float, 1.001 * 1000 is below 1001."""
     assert [len(batch) for batch in make(Packed(1.001), [0.5, 0.501])] == [2]
+    assert make(Packed(2), [1.001]).stats(0)["tokens"] == 1.001
 
 
 def test_whole_numbers_count_the_same_as_floats_and_a_dropped_fraction_does_not_count():
@@ -108,6 +109,14 @@ def test_whole_numbers_count_the_same_as_floats_and_a_dropped_fraction_does_not_
     floats = DataSampler(Source(301, lengths=lengths, exclude=[300]), batch_size=Packed(48.0))
     assert list(floats) == list(make(Packed(48)))
     assert saved(floats)["rule"] == saved(make(Packed(48)))["rule"]
+
+
+def test_tokens_after_the_last_old_window_count_as_unseen():
+    old = DataSampler(Windows([[0] * 35], 4), batch_size=1)
+    (unseen,) = set(range(8)) - set(flat(take(old, 7)))
+    new = DataSampler(Windows([[0] * 35], 1), batch_size=7).continue_from(old)
+    assert unseen != 7
+    assert sorted(new.batch_at(7).tolist()) == [*range(4 * unseen, 4 * unseen + 4), 32, 33, 34]
 
 
 DOCUMENTS = [list(range(length)) for length in LENGTHS]
