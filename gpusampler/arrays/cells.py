@@ -11,6 +11,8 @@ from torch import Tensor
 
 from gpusampler.schedules import is_series
 
+_NUMBER = int | float | np.number | Tensor
+
 
 class Cells(NamedTuple):
     """`[3, None, 5]` has the `present` cells `[3, 5]`, and the mask `missing` is `[False, True, False]`.
@@ -100,7 +102,7 @@ def _missing(value: Any) -> NDArray[np.bool_] | None:
         return np.asarray(value.is_null()) if value.null_count else None
     if isinstance(value, list | tuple):
         kinds = set(map(type, value))
-        if kinds <= {str, list, tuple} or all(issubclass(kind, int | float | np.number) for kind in kinds):
+        if kinds <= {str, list, tuple} or all(issubclass(kind, _NUMBER) for kind in kinds):
             return None  # among numbers, NaN is one too
         return np.fromiter(map(_is_missing, value), np.bool_, len(value))
     if hasattr(value, "isna"):

@@ -51,7 +51,11 @@ def as_labels(value: Any) -> Labels:
     """Return labels as numbers."""
     cells = open_column(value, _encode_arrow)
     labels = cells.present
-    if not _have_names(labels):
+    # Saved states have the numbers of a DataFrame's one named column as their places.
+    is_table = (
+        hasattr(value, "iloc") and value.ndim == 2 and len(labels) and isinstance(value.columns[0], str)
+    )
+    if not is_table and not _have_names(labels):
         return Labels(filled("labels", cells))
     try:
         codes, distinct = _coded(labels)

@@ -31,6 +31,7 @@ def _count(tokens: Any) -> int:
         _refuse(f"shape {list(tokens.shape)}")
     if len(tokens) and not hasattr(tokens, "is_cuda"):
         first = next(iter(tokens))
+        first = first.as_py() if hasattr(first, "as_py") else first
         if is_sized(first) or np.asarray(first).dtype.kind not in "buif":
             _refuse(f"a list of {type(first).__name__}")
     return len(tokens)

@@ -16,7 +16,7 @@ from gpusampler import formats
 from gpusampler.arrays.cells import Cells, open_column
 from gpusampler.formats.columns import shows_sorting
 from gpusampler.formats.errors import ColumnNeeded
-from gpusampler.formats.exact import DTYPES, Inexact, without_rounding
+from gpusampler.formats.exact import DTYPES, Inexact, to_tensor, without_rounding
 from gpusampler.streams.columns import UserArray
 
 MAX_VALUES = 2**40
@@ -66,9 +66,8 @@ def _tensor(name: str, value: Any) -> Tensor:
     elif isinstance(value, Tensor):
         tensor = value.detach()
     elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "__dlpack__"):
-        plain = getattr(
-            getattr(value, "flags", None), "c_contiguous", True
-        )  # torch takes no negative strides
+        # torch takes no negative strides.
+        plain = getattr(getattr(value, "flags", None), "c_contiguous", True)
         tensor = dlpack.from_dlpack(value if plain else value.copy())
     else:
         tensor = _from_host(name, value)
@@ -131,14 +130,7 @@ def _from_host(name: str, value: Any) -> Tensor:
             ) from None
     if array.dtype.kind not in "buif" or array.dtype.itemsize > 8:
         raise TypeError(f"{name} must hold ints, or floats of 16 to 64 bits; found {_stranger(array)}")
-    # By size, since torch knows only one of NumPy's two names for a 64-bit int.
-    plain = np.dtype(f"{array.dtype.kind}{array.dtype.itemsize}")
-    array = np.require(array, plain, ["C", "A"]).view(plain)
-    if min(array.strides) < 0:
-        array = array.copy()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
+    return to_tensor(array)
 
 
 def _stranger(array: Any) -> str:

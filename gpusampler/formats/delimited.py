@@ -42,8 +42,9 @@ _NUMBER = rb"[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|inf|nan)"
 _SAVETXT = re.compile(
     rb"((?:#.*\n)*)(?:# *)?([^#\d\s][^\t\n]*)\n *(%s(?: +%s)+) *(?:\n|\Z)" % (_NUMBER, _NUMBER)
 )
-# Kaldi's tables begin with rows of a name, spaces and a number.
+# Kaldi's tables begin with rows of a name, spaces and a number. So may a title, but its table ends otherwise.
 _KALDI = re.compile(rb'(?:(?![-+]?[\d.]+ |#)(?=\S*\w)[^\s,;|"]+ +%s *(?:\n|\Z)|\s*\Z){2}' % _NUMBER)
+_SPACED = re.compile(rb"[^\s,;|]+ [^\t,;|]+")
 _ROOT = rb'"?(?:[a-z]:)?[/\\]'
 # First rows that are no part of the table: Excel's note of the delimiter, and the folder to which the paths
 # of a fairseq manifest are relative.
@@ -78,7 +79,7 @@ def _spaces_to_tabs(data: bytes) -> bytes:
     found = _SAVETXT.match(data)
     if found and len(names := re.findall(rb"[^ ,]+", found[2])) == len(found[3].split()):
         top, data = found[1] + b"\t".join(names) + b"\n", data[found.start(3) :]
-    elif _KALDI.match(data):
+    elif _KALDI.match(data) and _SPACED.fullmatch(_last_line(data, len(data.rstrip())).strip()):
         top = b""
     else:
         return data

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 
 class BadFile(ValueError):
@@ -37,6 +38,14 @@ def parsed_as(kind: str) -> Iterator[None]:
     except Exception as error:
         cause = "".join(c if c.isprintable() else " " for c in str(error)[:200]).strip()
         raise BadFile(f"truncated, damaged or not {kind} ({cause or type(error).__name__})") from error
+
+
+def first_bytes(path: Path) -> bytes:
+    """Return enough of a file to tell its format, unless it only stands in for the data."""
+    with open(path, "rb") as file:
+        if (start := file.read(32)).startswith(b"version https://git-lfs"):
+            raise BadFile("it is a Git LFS pointer, not the data; run git lfs pull")
+    return start
 
 
 def show(text: str) -> str:

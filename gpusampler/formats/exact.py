@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,3 +48,15 @@ def without_rounding(values: Sequence[Any], array: NDArray[Any]) -> NDArray[Any]
             if number.bit_length() > 1023 or float(number) != number:
                 raise Inexact(index, only_ints=False)
     return array.astype(np.float64, copy=False)
+
+
+def to_tensor(array: NDArray[Any]) -> torch.Tensor:
+    """Share an array's memory, or copy it if torch cannot take it as it is."""
+    # By size, since torch knows only one of NumPy's two names for a 64-bit int.
+    plain = np.dtype(f"{array.dtype.kind}{array.dtype.itemsize}")
+    array = np.require(array, plain, ["C", "A"]).view(plain)
+    if min(array.strides) < 0:
+        array = array.copy()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from gpusampler.formats.arrays import check_shape, read_npy, read_npz, read_pt, read_safetensors
 from gpusampler.formats.columns import FileColumn, check_indexes, choose
-from gpusampler.formats.errors import BadFile, listing, reading
+from gpusampler.formats.errors import BadFile, first_bytes, listing, reading
+from gpusampler.formats.exact import to_tensor
 from gpusampler.formats.folder import file_name, is_analysis_folder, metric_file, read_manifest
 from gpusampler.formats.indexed import READY, IndexedFile, indexed_exists, read_sizes
 
@@ -56,23 +57,15 @@ def load_metric(path: str | os.PathLike[str], column: str | None = None) -> torc
             warnings.warn(f"{source}: {warning}", stacklevel=2)
     if isinstance(values, torch.Tensor):
         return values.contiguous()
-    # By size, not by name: torch knows only one of the two C types that NumPy calls uint64.
-    native = np.dtype(f"{values.dtype.kind}{values.dtype.itemsize}")
-    values = np.require(values, native, ["C", "ALIGNED", "WRITEABLE"]).view(native)
-    if native.kind == "b" and values.view(np.uint8).max() > 1:
+    if values.dtype.kind == "b" and values.view(np.uint8).max() > 1:
         raise ValueError(f"{source}: damaged: it holds booleans that are neither 0 nor 1")
-    return torch.from_numpy(values)
+    return to_tensor(np.require(values, requirements="W"))
 
 
 def _read(path: Path, column: str | None) -> FileColumn:
     if path.is_dir():
         return _read_folder(path, column)
-    start = b""
-    if path.is_file():
-        with open(path, "rb") as file:
-            start = file.read(32)
-    if start.startswith(b"version https://git-lfs"):
-        raise BadFile("it is a Git LFS pointer, not the data; run git lfs pull")
+    start = first_bytes(path) if path.is_file() else b""
     if path.suffix == ".bin" and start.startswith(b"PK\3\4") and not indexed_exists(path):
         return read_pt(path, column)  # Hugging Face gives this suffix to files of torch.save
     if path.suffix in (".bin", ".idx") or (not path.exists() and indexed_exists(path)):

@@ -22,6 +22,7 @@ from gpusampler.runtime.readahead import EvenDraw, Items, read_ahead
 from gpusampler.runtime.sampler import check_seed
 from gpusampler.runtime.stepped import FixedBatchSampler
 from gpusampler.samplers import rate_state, updates
+from gpusampler.schedules import is_series
 from gpusampler.streams.columns import UserArray
 from gpusampler.streams.drawn_rates import DrawnRates
 from gpusampler.streams.rate_laps import Shape
@@ -93,6 +94,8 @@ class RateSampler(FixedBatchSampler):
         the CPU, and on a GPU when the first lap that it was due for is planned.
         """
         backend = self._placement.stream.backend
+        if is_series(rates):  # whose NaN would count as a missing value
+            rates = rates.to_numpy(np.float64, na_value=np.nan)
         ids, values = updates.joined(backend, self._ranks, self.batch_size, indices, "rates", rates)
         update = record(backend, self._n, ids, values)
         with self._placement.using() as stream:

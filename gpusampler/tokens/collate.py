@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpusampler.tokens.documents import positions
+from gpusampler.tokens.documents import LOSS_MASKS, positions
 
 _IGNORED = -100
-_LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and chat templates name them
 
 
 def collate_packed(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -61,7 +60,7 @@ def _labels(sample: Mapping[str, Any], tokens: NDArray[Any]) -> NDArray[Any]:
     if "attention_mask" in sample and not _column(sample, "attention_mask", len(tokens)).all():
         raise ValueError("samples must not be padded; found an attention_mask with a 0")
     labels = _column(sample, "labels", len(tokens)) if "labels" in sample else tokens
-    for key in _LOSS_MASKS:
+    for key in LOSS_MASKS:
         if key in sample:
             labels = np.where(_column(sample, key, len(tokens)), labels.astype(np.int64), _IGNORED)
     return labels

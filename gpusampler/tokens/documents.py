@@ -20,6 +20,7 @@ from gpusampler.arrays import as_lengths, is_sized
 
 Offsets = NDArray[np.int64]
 Sample = dict[str, Any]
+LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and chat templates name them
 
 
 class Outline(NamedTuple):
@@ -104,10 +105,18 @@ class DatasetDocuments(Documents):
         first, last = self._known.searchsorted((start, stop - 1), "right") - 1
         not_empty = first + np.flatnonzero(np.diff(self._known[first : last + 2]))
         parts = [self._cut(document, start, stop)[1] for document in not_empty.tolist()]
+        given, starts = {key for part in parts for key in part}, []
+        for (
+            part
+        ) in parts:  # A document without labels or a mask is all trained on, and the others keep theirs.
+            ids = part["input_ids"]
+            for key in given.intersection(("labels", *LOSS_MASKS)):
+                part.setdefault(key, ids if key == "labels" else torch.ones_like(ids))
+            starts += [[True], part.get("position_ids", torch.ones_like(ids)).numpy()[1:] == 0]
         keys = [key for key in parts[0] if all(key in part for part in parts)]
         window = {key: torch.cat([part[key] for part in parts]) for key in keys}
-        lengths = [len(part["input_ids"]) for part in parts]
-        return {**window, "position_ids": positions([0, *itertools.accumulate(lengths)])}
+        bounds = np.flatnonzero(np.concatenate([*starts, [True]]))
+        return {**window, "position_ids": positions(bounds.tolist())}
 
     def _cut(self, document: int, start: int, stop: int) -> tuple[Mapping[str, Any], Sample]:
         """Return a document's columns, and the part between two offsets of those with a number a token."""
@@ -119,6 +128,12 @@ class DatasetDocuments(Documents):
             for key, value in columns.items()
             if key == "input_ids" or (is_sized(value) and len(value) == found and _is_numbers(value))
         }
+        for key in ("labels", *LOSS_MASKS):
+            if is_sized(columns.get(key)) and key not in cut:
+                raise ValueError(
+                    f"document {document} must have a number in {key} for each of its {found} tokens; found "
+                    f"{len(columns[key])} values"
+                )
         return columns, {**cut, "input_ids": cut["input_ids"].long()}
 
     def _columns(self, document: int) -> Mapping[str, Any]:

@@ -173,6 +173,10 @@ class TokenFiles(Documents):
         file = next((file for file in self._files if file in self._unscanned), self._files[0])
         if dtype is not None and all(each.dtype != dtype for each in self._files):
             yield f"{file.path}: it says that it holds {file.dtype.name}, so dtype={dtype.name} is not used"
+        indexed = {(each.path.parent, each.path.suffix) for each in self._files if each.has_index}
+        for each in self._files:
+            if not (each.has_index or each.offset) and (each.path.parent, each.path.suffix) in indexed:
+                yield f"{each.path}: it has no index, unlike the files beside it, so it is read as raw tokens"
         head = file.head()
         if file.dtype.itemsize == 2 and len(head) >= 64 and head[1::2].max() < 4 <= head.max():
             yield f"{file.path}: every second token is below 4, as when uint32 is read as uint16; check dtype"

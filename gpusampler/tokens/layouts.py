@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpusampler.formats.errors import BadFile, parsed_as, reading
+from gpusampler.formats.errors import BadFile, first_bytes, parsed_as, reading
 from gpusampler.formats.indexed import indexed_exists, read_rows
 
 _LLMC_HEADER = 1024
 _LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic: version, dtype
 _NOT_TOKENS = {
-    b"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
     b"PK\3\4": "a zip archive, such as torch.save and numpy.savez write",
     b"\x1f\x8b\x08": "compressed with gzip; unpack it",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it",
@@ -100,8 +99,10 @@ def inspect(path: Path, dtype: np.dtype[Any] | None) -> tuple[TokenFile, NDArray
 
 
 def _layout(path: Path, dtype: np.dtype[Any] | None) -> Layout:
-    with open(path, "rb") as file:
-        start = file.read(32)
+    start = first_bytes(path)
+    if path.suffix == ".bin" and indexed_exists(path):  # Its first tokens may spell any short magic.
+        lengths, found, tokens = read_rows(path)
+        return Layout(found, tokens, lengths=lengths)
     for magic, kind in _NOT_TOKENS.items():
         if start.startswith(magic):
             raise BadFile(f"it must hold plain tokens, but is {kind}")
@@ -109,9 +110,6 @@ def _layout(path: Path, dtype: np.dtype[Any] | None) -> Layout:
         return _numpy(path)
     if int.from_bytes(start[:4], "little") in _LLMC:
         return _llmc(start)
-    if path.suffix == ".bin" and indexed_exists(path):
-        lengths, found, tokens = read_rows(path)
-        return Layout(found, tokens, lengths=lengths)
     if path.suffix == ".ds":
         return _datatrove(path, dtype)
     return _raw(path, dtype)

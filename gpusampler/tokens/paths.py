@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from gpusampler.formats.shard_order import natural_order
 
 def find_files(paths: Any) -> list[Path]:
     """Return the files in the order of a list, and a pattern's in the order of the numbers in their names."""
-    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
     names = list(paths) if several else [paths]
     for name in names:
         if not isinstance(name, str | os.PathLike):

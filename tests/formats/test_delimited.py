@@ -309,6 +309,8 @@ def test_the_length_files_of_kaldi_and_fairseq(write, name, text, line_end):
     ("text", "cause"),
     [
         ("a 378\nb 344\nc\nd 12\n", "row 3 has 1 cell"),
+        ("a 378\nb 344\nc", "no numbers"),
+        ("a 378\nb 344\n12\n", "row 1"),
         ("a 378\nb 344\nc 1 2\n", "row 3 has 3 cells"),
         ("a 378\nb 344\n\nd 12\n", "row 3"),
         ("a 378\nb 344\nTotal 722\n", "summary"),
@@ -321,3 +323,10 @@ def test_the_length_files_of_kaldi_and_fairseq(write, name, text, line_end):
 )
 def test_no_broken_row_of_theirs_is_passed_over(write, text, cause):
     assert re.search(cause, refusal(write("lengths.tsv", text)))
+
+
+@pytest.mark.parametrize(
+    "table", ["text\tloss\na b\t0.5\nc d\t2\n", "text,loss\na b,0.5\nc d,2\n", "mean loss\n0.5\n2\n"]
+)
+def test_a_title_may_look_like_the_rows_of_kaldi(write, table):
+    assert load_metric(write("scores.txt", f"seed 3\nlr 0.1\n\n{table}")).tolist() == [0.5, 2]

@@ -58,3 +58,5 @@ def test_threads_that_share_a_slot_use_atomics(architecture):
     assert re.search(
         r"(membar|fence)\..*atom\.\S*inc\.u32.*(membar|fence)\.", entries["sum_level"], re.DOTALL
     )
+    # The last thread to arrive reads what the others wrote, which the read-only cache may not show.
+    assert not re.search(r"\bld\.\S*\bnc\b", entries["sum_level"])

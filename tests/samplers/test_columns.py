@@ -278,3 +278,15 @@ def test_any_other_column_is_read_as_numpy_reads_it():
     lengths = as_lengths(Other([[7, 7], None, np.ones(3)]))
     assert (lengths.data.tolist(), lengths.missing.tolist()) == ([2, 0, 3], [False, True, False])
     check_numbering(Other(NAMES), NAMES)
+
+
+def test_the_numbers_of_a_table_of_one_column_keep_the_state_of_their_places():
+    table, places = (Source(4, labels=each) for each in (pd.DataFrame({"class": [7, 3, 3, 7]}), [1, 0, 0, 1]))
+    assert DataSampler(table, batch_size=Grouped(2)).state_dict() == (
+        DataSampler(places, batch_size=Grouped(2)).state_dict()
+    )
+    assert as_labels(pd.DataFrame({"class": [7, 3]})).number_of(7) == 1
+
+
+def test_the_rows_of_an_arrow_column_are_tokens_too():
+    assert as_lengths(list(pa.array([[5, 6], [7]]))).data.tolist() == [2, 1]

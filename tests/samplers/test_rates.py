@@ -9,6 +9,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -450,3 +451,13 @@ def test_a_loader_that_fetches_too_far_ahead_is_refused(workers, accumulation, n
     sampler = build(lag=needed - 1, grad_accum_steps=accumulation, steps_per_epoch=50)
     with pytest.raises(ValueError, match=f"lag must be at least {needed}.*Pass lag={needed}"):
         list(Loader(range(N), sampler, num_workers=workers))
+
+
+@pytest.mark.parametrize(
+    "rates", [pd.Series([np.nan, 2]), pd.Series([None, 2], dtype="Int64"), [np.nan, torch.tensor(2.0)]]
+)
+def test_nan_leaves_a_rate_whatever_holds_it(rates):
+    sampler = RateSampler(2, rates=4, batch_size=1, lag=1)
+    next(iter(sampler))
+    sampler.update([0, 1], rates)
+    assert sampler.state_dict()["next_rates"].tolist() == [4, 2]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import Subset
 
-from gpusampler import Pieces, TokenFiles, Windows
+from gpusampler import Pieces, TokenFiles, Windows, collate_packed
 from gpusampler.tokens import pieces as pieces_module
 from tests.tokens.support import (
     EOS,
@@ -202,3 +202,25 @@ def test_pieces_keep_under_16_bytes_a_document_and_windows_nothing(monkeypatch):
     windows, held = held_by(lambda: Windows(TokenFiles("raw.bin", dtype="uint16"), 2))
     assert (len(windows), windows[-1]["input_ids"].tolist()) == (25 * 10**8, [8, 9])
     assert held < 20_000
+
+
+@pytest.mark.parametrize(("key", "own"), [("labels", [-100, -100, 3]), ("assistant_masks", [0, 0, 1])])
+def test_a_window_keeps_the_labels_or_mask_that_only_some_documents_have(key, own):
+    documents = [[7, 8], {"input_ids": [1, 2, 3], key: own}, {"input_ids": [4, 5], key: None}]
+    assert collate_packed([Windows(documents, 7)[0]])["labels"].tolist() == [
+        [-100, 8, -100, -100, 3, -100, 5]
+    ]
+
+
+@pytest.mark.parametrize("cut", [Pieces, Windows])
+@pytest.mark.parametrize("key", ["labels", "completion_mask"])
+def test_labels_or_a_mask_of_another_length_are_refused(cut, key):
+    with pytest.raises(ValueError, match=f"document 0 .* {key} for each of its 3 tokens; found 2"):
+        cut([{"input_ids": [1, 2, 3], key: [0, 1]}], 2)[0]
+
+
+def test_a_window_keeps_the_starts_within_a_row_that_was_packed_already():
+    windows = Windows(
+        [{"input_ids": [1, 2, 3, 4, 5], "position_ids": [0, 1, 2, 0, 1]}, [6, 7, 8]], 6, overlap=4
+    )
+    assert tokens_of(windows, "position_ids") == [[0, 1, 2, 0, 1, 0], [0, 0, 1, 0, 1, 2]]

@@ -67,6 +67,7 @@ def test_each_format_gives_its_documents_in_the_order_of_the_numbers(name, wide)
     assert len(list(files)) == 36
 
 
+@pytest.mark.filterwarnings("ignore:.*it has no index, unlike")
 def test_a_list_keeps_its_order_and_may_mix_formats():
     parts = [DOCUMENTS[:10], DOCUMENTS[10:20], [[1, EOS, 2], *DOCUMENTS[20:]]]  # an index outranks eos
     paths = [
@@ -97,6 +98,7 @@ def test_shards_that_cut_documents_lose_no_token(key):
     assert [len(document) for document in documents] == lengths
 
 
+@pytest.mark.filterwarnings("ignore:.*it has no index, unlike")
 def test_lengths_take_the_place_of_an_index_or_a_scan():
     tokens = list(range(24))
     write_megatron(Path("0.bin"), [tokens[:10]]), write_raw(Path("1.bin"), [tokens[10:]])
@@ -273,3 +275,21 @@ def test_bad_input_is_refused_with_its_cause(error, text, paths, options):
     Path("version.bin").write_bytes(np.array([20240520, 2, *itertools.repeat(0, 254)], "<i4").tobytes())
     with pytest.raises(error, match=text):
         len(TokenFiles(paths, **options))
+
+
+def test_an_index_decides_though_the_first_tokens_spell_a_magic():
+    documents = [[0x8B1F, 0x0108, 5]]  # as gzip begins
+    assert tokens_of(TokenFiles(write_megatron(Path("a.bin"), documents))) == documents
+
+
+def test_a_shard_that_has_lost_its_index_gets_a_warning():
+    for name in ("0.bin", "1.bin"):
+        write_megatron(Path(name), [[1, 2, 3]])
+    os.remove("1.idx")
+    with pytest.warns(UserWarning, match="1.bin: it has no index, unlike the files beside it"):
+        TokenFiles("*.bin", dtype="uint16")
+
+
+def test_a_dict_of_paths_is_refused_since_its_weights_would_be_lost():
+    with pytest.raises(TypeError, match="paths must be a path, a pattern or a list"):
+        TokenFiles({write_megatron(Path("a.bin"), [[1]]): 0.5})
