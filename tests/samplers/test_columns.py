@@ -290,3 +290,19 @@ def test_the_numbers_of_a_table_of_one_column_keep_the_state_of_their_places():
 
 def test_the_rows_of_an_arrow_column_are_tokens_too():
     assert as_lengths(list(pa.array([[5, 6], [7]]))).data.tolist() == [2, 1]
+
+
+def test_a_hugging_face_column_has_only_the_rows_that_were_selected():
+    data = pytest.importorskip("datasets").Dataset.from_dict({"input_ids": [[1], [1, 1], None, [1, 1, 1]]})
+    lengths = as_lengths(data.select([3, 0])["input_ids"])
+    assert (lengths.data.tolist(), lengths.missing) == ([3, 1], None)
+
+
+def test_tuples_may_have_many_values_in_a_field():
+    pairs = [(number % 2, number) for number in range(600)]
+    check_numbering(np.array(pairs), pairs)
+
+
+def test_a_row_that_lacks_one_field_is_missing():
+    labels = as_labels(pd.DataFrame({"height": [4, 4, 2], "width": [3, None, 3]}))
+    assert (labels.array.missing.tolist(), labels.names) == ([False, True, False], [(2, 3), (4, 3)])

@@ -461,3 +461,29 @@ def test_nan_leaves_a_rate_whatever_holds_it(rates):
     next(iter(sampler))
     sampler.update([0, 1], rates)
     assert sampler.state_dict()["next_rates"].tolist() == [4, 2]
+
+
+def test_the_largest_rate_of_a_step_wins_across_a_resume_within_it():
+    old, new = build(lag=1), build(lag=1)
+    next(iter(old))
+    old.update([0], [4])
+    new.load_state_dict(old.state_dict())
+    new.update([0], [2])
+    assert new.state_dict()["next_rates"][0] == 4
+
+
+def test_an_update_after_a_peek_that_closed_its_step_is_not_lost():
+    sampler = RateSampler(2, batch_size=2, lag=1, steps_per_epoch=3)
+    loader = Loader(range(2), sampler)
+    assert len(list(loader)) == 3
+    next(iter(loader))
+    batches = iter(loader)
+    sampler.update([0], [0])
+    assert [sorted(batch.tolist()) for batch in batches] == [[0, 1], [1, 1], [1, 1]]
+
+
+def test_where_a_check_would_wait_an_index_out_of_range_gets_nan(monkeypatch):
+    sampler = RateSampler(2, rates=[2, 3], batch_size=1, device="cpu")
+    next(iter(sampler))
+    monkeypatch.setattr(sampler._placement.stream.backend, "queues_work", True)
+    assert sampler.rates([-1, 1, 2]).nan_to_num(-1).tolist() == [-1, 3, -1]

@@ -224,3 +224,22 @@ def test_a_window_keeps_the_starts_within_a_row_that_was_packed_already():
         [{"input_ids": [1, 2, 3, 4, 5], "position_ids": [0, 1, 2, 0, 1]}, [6, 7, 8]], 6, overlap=4
     )
     assert tokens_of(windows, "position_ids") == [[0, 1, 2, 0, 1, 0], [0, 0, 1, 0, 1, 2]]
+
+
+def test_a_delimiter_starts_no_document_in_a_file_that_has_an_index():
+    windows = Windows(TokenFiles(write_megatron(Path("a.bin"), [[1, EOS, 2], [3]]), eos=EOS), 4)
+    assert tokens_of(windows, "position_ids") == [[0, 1, 2, 0]]
+
+
+def test_lengths_and_counts_of_pieces_may_outgrow_16_bits():
+    files = TokenFiles(write_megatron(Path("a.bin"), [[1] * 2**15, [2] * 3]))
+    assert files._lengths.tolist() == Pieces(files, 2**15)._lengths.tolist() == [2**15, 3]
+    pieces = Pieces(files, 1)
+    assert (len(pieces), pieces[2**15]["input_ids"].tolist()) == (2**15 + 3, [2])
+
+
+def test_a_digest_sees_one_bound_move_among_thousands():
+    def digest(*first):
+        return Pieces([None] * 3000, 4, lengths=[*first, *[2] * 2998])._cut.digest(6000)
+
+    assert "" != digest(2, 2) != digest(1, 3) != ""

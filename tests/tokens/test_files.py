@@ -293,3 +293,10 @@ def test_a_shard_that_has_lost_its_index_gets_a_warning():
 def test_a_dict_of_paths_is_refused_since_its_weights_would_be_lost():
     with pytest.raises(TypeError, match="paths must be a path, a pattern or a list"):
         TokenFiles({write_megatron(Path("a.bin"), [[1]]): 0.5})
+
+
+def test_folders_come_in_the_order_of_their_numbers_before_files_do():
+    for token, name in enumerate(["2/5.bin", "2/10.bin", "10/1.bin"], 1):
+        Path(name).parent.mkdir(exist_ok=True)
+        write_megatron(Path(name), [[token]])
+    assert tokens_of(TokenFiles("*/*.bin")) == [[1], [2], [3]]
