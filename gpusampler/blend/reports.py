@@ -35,7 +35,9 @@ def _shown_before(stream: BlendStream, seed: int, source: int, step: int, laps: 
     if not stream.items.reads:
         return shown_samples(stream, seed, source, laps)
     given, shown = stream.history.given(source, step), None
-    last_step, last_given, last_shown = stream.notes.get((seed, source), (step + 1, 0, 0))
+    start = stream.history.start  # which is an answer too, unless a lap was under way
+    first = (step + 1 if start.laps[source].remainder else start.step), 0, start.laps[source].shown
+    last_step, last_given, last_shown = stream.notes.get((seed, source), first)
     near = given - last_given < min(laps.remainder.size if laps.remainder else 0, _ROWS_AT_ONCE)
     if last_step <= step and given == last_given:
         shown = last_shown

@@ -47,7 +47,7 @@ class DistinctLabels(Items):
         by_class = np.argsort(-cells, kind="stable")[: labels * self._labelled]
         kinds, sizes = (each[::-1] for each in np.unique(cells, return_counts=True))
         columns = *self._layout(batches, kinds, sizes * alike), running(counts)[by_class], counts[by_class]
-        warnings = filler_warning(self._source, counts, self._size)
+        warnings = filler_warning(self._source, counts, self._size, alike)
         if larger := int((wanted > batches).sum()):
             warnings.append(
                 f"a label gives one group a batch, so a lap of source {self._source!r} shows only "
@@ -116,13 +116,13 @@ class DistinctLabels(Items):
         return len(drawn.items) * self._size * self._groups
 
 
-def filler_warning(source: str, counts: Array, sizes: Array | int) -> list[str]:
-    """Warn of labels so small that a group holds a sample more than twice."""
+def filler_warning(source: str, counts: Array, sizes: Array | int, alike: int = 1) -> list[str]:
+    """Warn of labels so small that a group holds a sample more than twice. Each count is of `alike` labels."""
     views = -(-sizes // counts)
     if views.max() <= 2:
         return []
     return [
-        f"{int((views > 2).sum()):,} labels of source {source!r} have too few samples for a group, so "
-        f"filler shows a sample up to {views.max()} times in one. Lower size, merge small labels, or "
+        f"{int((views > 2).sum()) * alike:,} labels of source {source!r} have too few samples for a group, "
+        f"so filler shows a sample up to {views.max()} times in one. Lower size, merge small labels, or "
         "exclude their samples"
     ]

@@ -98,3 +98,7 @@ def test_tokens_are_exact_for_long_samples(backend, batch_size):
 
 def test_there_are_no_tokens_unless_every_source_has_lengths():
     assert "tokens" not in DataSampler([Source(2, lengths=[1, 2]), 2], batch_size=2).stats(0)
+
+
+def test_stats_near_the_start_of_a_vast_lap_count_only_what_was_drawn(backend):
+    assert DataSampler(2**50, batch_size=Grouped(4, groups=2)).stats(5)["0/drawn"] == 40
