@@ -92,6 +92,14 @@ def _python(cell: Any) -> Any:
     return _python(cell[0]) if len(cell) == 1 else tuple(map(_python, cell))
 
 
+def plain_label(label: Any) -> Any:
+    """Return a label of any library in Python's own types, and so that equal labels print alike."""
+    label = _python(label)
+    if isinstance(label, tuple):
+        return tuple(map(plain_label, label))
+    return int(label) if isinstance(label, int | float) and label % 1 == 0 else label
+
+
 def _encode_arrow(column: Any) -> Any:
     return column.dictionary_encode() if str(column.type) in ("string", "large_string") else column
 

@@ -100,6 +100,11 @@ def _marked(
     """Return a lap of the samples that `old`, where this is source number `place`, has not seen."""
     name, new = stream.names[source], stream.sources[source]
     if not new.items.joins_laps:
+        warnings.append(
+            f"under distinct, source {name!r} begins a new lap at the takeover, since its samples or its "
+            "batches differ, so what the lap under way had shown comes again. To avoid that, take over as "
+            "a lap ends"
+        )
         return ended(laps, old, place), None
     if old is None:
         raise MembersDiffer(name)

@@ -78,6 +78,10 @@ class Deal:
         each = self.slots_a_batch(stream, step)
         return stream.draw(seed, step, seats.slots(each), count * each)
 
+    def filler(self, stream: BlendStream, seed: int, step: int) -> range:
+        """Return which of a step's batches only repeat a sample."""
+        return range(0)
+
     def whole_steps(self, stream: BlendStream, seed: int, step: int, count: int) -> tuple[Tensor, Array]:
         """Return the indices of all ranks in `count` steps, and a row of the batches' sizes for each step."""
         blocks: list[Block] = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import warnings
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -14,6 +13,7 @@ from gpusampler.backends.base import Array
 from gpusampler.blend.state import Dealt
 from gpusampler.blend.stream import EVERY_SLOT, BlendStream
 from gpusampler.deals.rotated import Deal, Seats, parts_of
+from gpusampler.items.base import Drawn
 from gpusampler.runtime.readahead import Block
 
 
@@ -25,7 +25,6 @@ class Spread(Deal):
     """
 
     usual: Deal
-    warns: bool = True
 
     def identity(self, stream: BlendStream) -> str:
         return ", ".join(filter(None, ["exact_epochs", self.usual.identity(stream)]))
@@ -49,17 +48,13 @@ class Spread(Deal):
         if not stream.history.sizes.is_short(step):
             return self.usual.draw(stream, seed, step, seats, count)
         indices, ends = _whole_step(stream, seed, step)
-        if self.warns and ends[-1] < self.batches:
-            warnings.warn(
-                f"exact_epochs leaves one of an epoch's last steps fewer samples than its {self.batches} "
-                "batches, so some come twice to fill it. Use larger batches, and fewer of them in a step",
-                stacklevel=2,
-            )
         starts, stops = (each[seats.first :: seats.stride][:count] for each in spread(ends, self.batches))
         return parts_of(stream, indices, starts, stops)
 
+    def pick(self, stream: BlendStream, seed: int, step: int, seats: Seats, count: int) -> Drawn:
+        return self.usual.pick(stream, seed, step, seats, count)
+
     def filler(self, stream: BlendStream, seed: int, step: int) -> range:
-        """Return which of a step's batches only repeat a sample."""
         samples = (
             int(_whole_step(stream, seed, step)[1][-1])
             if stream.history.sizes.is_short(step)

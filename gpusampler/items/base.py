@@ -63,6 +63,8 @@ class Items:
     """The tokens that an item may hold, if it has such a limit. Weights are then shares of tokens."""
     most_samples = 1
     """The samples that an item under a budget may hold."""
+    to_fill = ""
+    """Another argument that may keep items under a budget from being full."""
     longest = MAX_TOKENS
     too_long: str | None = None
     """What becomes of a sample that is longer than `longest`."""

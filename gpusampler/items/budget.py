@@ -17,9 +17,9 @@ from gpusampler.items.rows import Rows
 THOUSANDTHS = 1000
 
 
-def work(lengths: Array) -> Array:
+def work(lengths: Array, unit: int) -> Array:
     """Return what samples cost in a transformer 4,096 wide, counted in pairs of tokens that attend."""
-    return np.asarray(lengths * (lengths + 24_576))
+    return np.asarray(lengths * (lengths + 24_576 * unit))
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,10 @@ class BudgetRows(Rows):
                 f"since they then count in thousandths; found {rule.max_tokens}"
             )
         self.most_samples, self.too_long = min(rule.max_samples or self.budget, self.budget), rule.too_long
+        self._unit = unit
         numbers = ", ".join(map(str, [self.budget, self.most_samples, *more]))
         self.identity = f"{name}({numbers}){' in thousandths' * (unit > 1)}"
 
     def cost(self, lengths: Array) -> Array:
         padded = self.padded(lengths)
-        return work(lengths if padded is None else padded)
+        return work(lengths if padded is None else padded, self._unit)

@@ -47,7 +47,12 @@ class DistinctLabels(Items):
         by_class = np.argsort(-cells, kind="stable")[: labels * self._labelled]
         kinds, sizes = (each[::-1] for each in np.unique(cells, return_counts=True))
         columns = *self._layout(batches, kinds, sizes * alike), running(counts)[by_class], counts[by_class]
-        warnings = filler_warning(self._source, counts, self._size, alike)
+        warnings = filler_warning(self._source, counts, self._size)
+        if self._size > 1 and not self._labelled:
+            warnings = [
+                f"source {self._source!r} has no labels, so under distinct each group is {self._size} "
+                "copies of one sample. Give it labels, or use a size of 1"
+            ]
         if larger := int((wanted > batches).sum()):
             warnings.append(
                 f"a label gives one group a batch, so a lap of source {self._source!r} shows only "
@@ -67,7 +72,11 @@ class DistinctLabels(Items):
         return full + (spare(full) > 0)
 
     def _layout(self, batches: int, cells: Array, labels: Array) -> list[Array]:
-        """Return the first columns of `kernels/distinct.h`, for classes of `labels` with `cells` each."""
+        """Return the first columns of `kernels/distinct.h`, for classes of `labels` with `cells` each.
+
+        In 3 batches of 2, one label of 3 cells and two of 1 leave a cell over. So one of the two gives
+        filler, and the segments are 1 label of 3 cells, 1 of 2 and 1 of 1.
+        """
         # The largest classes give the filler, so that it falls on other labels in each lap.
         givers = np.argsort(-labels, kind="stable")
         room, extra = (labels * (cells < batches))[givers], np.empty_like(labels)
@@ -116,13 +125,13 @@ class DistinctLabels(Items):
         return len(drawn.items) * self._size * self._groups
 
 
-def filler_warning(source: str, counts: Array, sizes: Array | int, alike: int = 1) -> list[str]:
-    """Warn of labels so small that a group holds a sample more than twice. Each count is of `alike` labels."""
+def filler_warning(source: str, counts: Array, sizes: Array | int) -> list[str]:
+    """Warn of labels whose groups hold a sample more than twice."""
     views = -(-sizes // counts)
     if views.max() <= 2:
         return []
     return [
-        f"{int((views > 2).sum()) * alike:,} labels of source {source!r} have too few samples for a group, "
+        f"{int((views > 2).sum()):,} labels of source {source!r} have too few samples for a group, "
         f"so filler shows a sample up to {views.max()} times in one. Lower size, merge small labels, or "
         "exclude their samples"
     ]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpusampler import checks
-from gpusampler.arrays import Labels
+from gpusampler.arrays.labels import Labels, plain_label
 from gpusampler.backends import signatures as sig
 from gpusampler.backends.base import Array
 from gpusampler.items.base import Histogram, Items, Plan, Rule, SourceOrder
@@ -49,7 +49,8 @@ class Grouped(Rule):
         elif not self.size:
             raise ValueError("size must give the size of every label; found an empty dict")
         else:
-            own["size"] = {key: checks.integer(f"size[{key!r}]", each, 1) for key, each in self.size.items()}
+            sizes = ((plain_label(key), each) for key, each in self.size.items())
+            own["size"] = {key: checks.integer(f"size[{key!r}]", each, 1) for key, each in sizes}
         checks.integer("size * groups", max(self._samples_an_item) * self._items_a_batch, 1, 2**28)
         if self.equal_labels and not self.distinct:
             raise ValueError("equal_labels needs distinct=True")

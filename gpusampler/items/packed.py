@@ -68,6 +68,7 @@ class PackedRows(BudgetRows):
     def __init__(self, rule: Packed, unit: int) -> None:
         super().__init__(rule, unit, "Packed", *["mix_lengths"] * rule.mix_lengths)
         self._always_deals = rule.mix_lengths
+        self.to_fill = "mix_lengths=False" * rule.mix_lengths
 
     def patterns(self, histogram: Histogram) -> Patterns:
         values, counts = histogram

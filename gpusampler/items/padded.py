@@ -49,6 +49,7 @@ class PaddedRows(BudgetRows):
         self._multiple = rule.multiple_of * unit if rule.multiple_of > 1 else 1
         super().__init__(rule, unit, "Padded", self._multiple)
         self.longest = self._longest_for(1)
+        self.to_fill = "a lower multiple_of" * (self._multiple > 1)
 
     def padded(self, lengths: Array) -> Array:
         return np.asarray(-(-lengths // self._multiple) * self._multiple)

@@ -13,14 +13,13 @@ from gpusampler.blend.laps import Run
 from gpusampler.blend.stream import BlendStream
 from gpusampler.deals.balanced import Balanced
 from gpusampler.deals.rotated import Deal, Seats
-from gpusampler.deals.spread import Spread
 from gpusampler.items import budget
 from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.data_questions import has_lengths, lengths_of
 
 _FIGURES = 20_000  # the more sources there are, the fewer steps are looked at
 _MOST_CHANGES = 20
-_SAMPLES_MEASURED = 300_000
+_SAMPLES_MEASURED = _ITEMS_MEASURED = 300_000
 OFFERED = (1, 10)
 """The values of `balance` whose waits are shown beside the sampler's own."""
 
@@ -32,7 +31,7 @@ class Forecast(NamedTuple):
     first step, in tokens under a token budget and otherwise in items. `tokens` has a row for each stretch
     between two steps, or is None with no budget: its real tokens, those with padding, and their budget.
     `work` has such rows, of the slowest ranks' work and the mean, for the sampler as it is and then for each
-    `OFFERED`; or is None with one rank or no lengths.
+    `OFFERED`; or is None where `balance` is of no use, or a stretch is too large to measure.
     """
 
     names: Sequence[str]
@@ -75,8 +74,8 @@ def forecast(sampler: DataSampler, stop: int | None) -> Forecast:
             tokens = np.array(
                 [_tokens(stream, deal, seed, span, items_measured // len(spans)) for span in spans]
             )
-        if deal.world_size > 1 and has_lengths(stream) and not sampler._options.clash("balance"):
-            work = _work(stream, deal, seed, spans, items_measured)
+        if deal.world_size > 1 and has_lengths(stream) and not sampler._options.objection("balance"):
+            work = _work(stream, deal, seed, spans)
         samples = [members.everything.samples for members in stream.schedule.members]
     views = drawn[-1].sum() / sum(samples)
     return Forecast(stream.names, samples, steps, changes, views, laps, pools, given.cumsum(0), tokens, work)
@@ -114,28 +113,32 @@ def _tokens(stream: BlendStream, deal: Deal, seed: int, steps: range, rows: int)
     return np.array([lengths.sum(), padded.sum(), room]) * len(steps) * deal.batches / block.items
 
 
-def _work(stream: BlendStream, deal: Deal, seed: int, spans: list[range], items: int) -> Any:
-    """Measure a stretch of steps in as many spans as `items` allow. The others repeat the one before."""
-    length = max(*OFFERED, len(deal.stretch(stream, spans[0].start)))
-    every = -(-len(spans) * length * stream.history.sizes.at(spans[0].start)[0] // max(items, 1))
-    work = []
+def _work(stream: BlendStream, deal: Deal, seed: int, spans: list[range]) -> Any:
+    """Measure a stretch of steps in some of the spans, and let the others repeat the one before."""
+    sizes, start = stream.history.sizes, spans[0].start
+    length = max(*OFFERED, len(deal.stretch(stream, start)))
+    if sizes.is_short(start) or (items := length * sizes.at(start)[0]) > 4 * _ITEMS_MEASURED:
+        return None
+    every, work = -(-len(spans) * items // _ITEMS_MEASURED), []
     for span in spans[::every]:
-        first = deal.stretch(stream, span.start).start
-        deals = [deal, *(Balanced(deal.world_size, deal.accumulation, steps, first) for steps in OFFERED)]
-        work.append([_slowest_and_mean(stream, each, seed, first, length) for each in deals])
+        start = start if sizes.is_short(span.start) else deal.stretch(stream, span.start).start
+        steps = range(start, min(start + length, sizes.at(start)[1]))
+        deals = [deal, *(Balanced(deal.world_size, deal.accumulation, each, start) for each in OFFERED)]
+        work.append([_slowest_and_mean(stream, each, seed, steps) for each in deals])
     return np.repeat(work, every, axis=0)[: len(spans)] * np.array(list(map(len, spans)))[:, None, None]
 
 
-def _slowest_and_mean(
-    stream: BlendStream, deal: Deal, seed: int, first: int, steps: int
-) -> tuple[float, float]:
-    if stream.history.sizes.epoch_of(first) and not isinstance(deal, Spread):
-        deal = Spread(deal.world_size, deal.accumulation, deal)
-    indices, sizes = deal.whole_steps(stream, seed, first, steps)
-    lengths = _as_padded(stream, lengths_of(stream, indices), sizes.ravel()).astype(np.float64)
-    batches = np.add.reduceat(budget.work(lengths), sizes.cumsum() - sizes.ravel())
-    ranks = batches.reshape(steps, deal.accumulation, deal.world_size).sum(1)
-    return ranks.max(1).sum(), ranks.mean(1).sum()
+def _slowest_and_mean(stream: BlendStream, deal: Deal, seed: int, steps: range) -> tuple[float, float]:
+    """Return the work of a step, on average, from its items' costs. No row is expanded."""
+    parts, step, each = [], steps.start, deal.slots_a_batch(stream, steps.start)
+    while step < steps.stop:
+        drawn = deal.pick(stream, seed, step, Seats(), (steps.stop - step) * deal.batches)
+        parts.append(stream.backend.send_to_host(stream.costs(drawn))())
+        step += len(drawn.items) // (each * deal.batches)
+    costs = np.concatenate(parts).astype(np.float64)
+    work = costs if stream.items.budget else budget.work(costs, stream.unit)  # A sample's cost is its length.
+    ranks = work.reshape(-1, deal.accumulation, deal.world_size, each).sum(axis=(1, 3))
+    return ranks.max(1).mean(), ranks.mean()
 
 
 def _as_padded(stream: BlendStream, lengths: Array, sizes: Array) -> Array:

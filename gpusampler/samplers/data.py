@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -20,7 +19,6 @@ from gpusampler.blend.state import Saved
 from gpusampler.blend.stream import BlendStream
 from gpusampler.checks import Number
 from gpusampler.deals.rotated import Seats
-from gpusampler.deals.spread import Spread
 from gpusampler.items.base import Rule
 from gpusampler.runtime import state as states
 from gpusampler.runtime.control import Control
@@ -109,8 +107,6 @@ class DataSampler(SteppedSampler):
             exact_epochs=exact_epochs,
             balance=balance,
         )
-        if isinstance(self._deal, Spread) and not self._warns:
-            self._deal = dataclasses.replace(self._deal, warns=False)
         self._placement, self._repeats = Placement(device, order), order.repeats
         self._source_names, self._source_sizes, self._dataset_lengths = (
             listed.names,
@@ -133,7 +129,10 @@ class DataSampler(SteppedSampler):
             found = list(data_warnings.about(stream, self._deal, listed, self._options, steps))
         super().__init__(ranks, seed, steps, self._deal.accumulation, 1)
         self._last_epoch = max(0, MAX_POSITION // (steps * order.repeats * most) - 1)
-        self._warn(*found)
+        self._told_of_filler = False
+        self._warn(
+            *found, *self._about_filler("exact_epochs" in self._options.used and self._warns and self._filler)
+        )
 
     @property
     def batch_size(self) -> int | None:
@@ -147,13 +146,8 @@ class DataSampler(SteppedSampler):
         """Choose the epoch of the next pass. The epoch of a loaded state goes on where it stopped."""
         before = self.step
         super().set_epoch(epoch)
-        now = self._step_at(self._cursor.selected())
-        if self._taken_over and before == self._start.ledger.step != now:
-            self._warn(
-                f"set_epoch({epoch}) goes to step {now}, but this sampler took over at step {before}, where "
-                f"its epochs of {self._steps_per_epoch} steps are not the old one's. Count epochs on from "
-                "sampler.epoch, or keep the old steps_per_epoch"
-            )
+        if before == self._start.ledger.step:
+            self._warn(*self._about_leaving_the_takeover())
 
     def seek(self, step: int) -> None:
         """Go to a step, counted from 0 across epochs. Nothing before it is drawn."""
@@ -163,6 +157,7 @@ class DataSampler(SteppedSampler):
         """Take over a run from another `DataSampler`, whatever differs between the two, and return this one.
 
         The seed and the step count carry on, and no sample that a source's lap has seen comes again in it.
+        Where that cannot be, there is a warning.
 
         Args:
             old: A `DataSampler` with the run's global batch, a `Loader` over one, or a state. A state is not
@@ -187,7 +182,7 @@ class DataSampler(SteppedSampler):
             self._begin(stream, started, saved)
             self._taken_over = resume.fingerprint(saved), self._start
         self._cursor.load(self._place_of(saved.seed, step, 0), False)
-        self._warn(*started.warnings)
+        self._warn(*data_warnings.merged(started.warnings), *self._about_leaving_the_takeover())
         return self
 
     def batch_at(self, step: int) -> Tensor:
@@ -230,14 +225,31 @@ class DataSampler(SteppedSampler):
         for message in messages if self._warns else ():
             warnings.warn(message, stacklevel=3)
 
+    def _about_leaving_the_takeover(self) -> Iterator[str]:
+        place, start = self._cursor.selected(), self._start.ledger.step
+        if self._taken_over and (step := self._step_at(place)) != start:
+            yield (
+                f"set_epoch({place.epoch}) goes to step {step}, but this sampler took over at step {start}, "
+                f"and its epochs have {self._steps_per_epoch} steps. To go on from there, count epochs on "
+                "from sampler.epoch"
+            )
+
+    def _about_filler(self, filler: object) -> Iterator[str]:
+        if filler and not self._told_of_filler:
+            self._told_of_filler = True
+            yield (
+                "exact_epochs leaves one of an epoch's last steps fewer samples than its "
+                f"{self._deal.batches} batches, so some come twice to fill it. Use larger batches, and "
+                "fewer of them in a step"
+            )
+
     @property
     def _filler(self) -> set[int]:
-        """The first exact epoch's batches, counted through the ranks, that only repeat a sample."""
-        deal, last = self._deal, self._steps_per_epoch
-        assert isinstance(deal, Spread)
-        with self._using() as stream:
+        """The first epoch's batches, counted through the ranks, that only repeat a sample."""
+        deal, last, seed = self._deal, self._steps_per_epoch, self.seed
+        with self._using(first_use=False) as stream:
             steps = range(max(last - 2, 0), last)
-            return {step * deal.batches + i for step in steps for i in deal.filler(stream, self.seed, step)}
+            return {step * deal.batches + i for step in steps for i in deal.filler(stream, seed, step)}
 
     @contextlib.contextmanager
     def _using(self, *, first_use: bool = True) -> Iterator[BlendStream]:
@@ -261,7 +273,9 @@ class DataSampler(SteppedSampler):
         self._start = _Start(stream.history.start, shift)
 
     def _reachable(self, name: str, step: int, earliest: int | None = None, beyond: int = 0) -> int:
-        step = checks.integer(name, step, 0, (self._last_epoch + 1) * self._steps_per_epoch - 1 + beyond)
+        step = checks.integer(
+            name, step, min(self._start.shift, 0), (self._last_epoch + 1) * self._steps_per_epoch - 1 + beyond
+        )
         if step < (earliest := self._start.ledger.step if earliest is None else earliest):
             raise ValueError(
                 f"{name} must be at least {earliest}, the earliest step that this sampler can reach since it "
@@ -288,6 +302,9 @@ class DataSampler(SteppedSampler):
         """Queue about `wanted` indices of the `count` batches from `origin` on, after the `first` few."""
         step, done = divmod(origin + first, self._accumulation)
         slots = self._deal.slots_a_batch(stream, self._reachable("the step of a pass", step))
+        self._warn(
+            *self._about_filler(self._deal.filler(stream, seed, step))
+        )  # Each epoch has other last rows.
         batches = min(max(wanted // (slots * self._samples_an_item), 1), count - first)
         return self._deal.draw(
             stream, seed, step, Seats(done * self.world_size + self.rank, self.world_size), batches
@@ -305,6 +322,9 @@ class DataSampler(SteppedSampler):
         return {
             **shared,
             **self._options.shared,
+            "weights": abridged(
+                str([(step, list(map(float, row))) for step, row in self._options.shared["weights"]])
+            ),
             "steps_per_epoch": self._steps_per_epoch,
             "sources": abridged(shared["sources"], 400),
             "lengths": lengths,

@@ -59,9 +59,9 @@ class Options(NamedTuple):
     used: frozenset[str]
     step_items: Sequence[tuple[int, int]]
     shared: dict[str, Any]
-    """What all ranks must have in common, beyond what a state checks."""
+    """What all ranks must have in common, beyond what a state checks. Its weights are not yet text."""
 
-    def clash(self, option: str) -> str | None:
+    def objection(self, option: str) -> str | None:
         """Return why an option cannot go with the others, if so."""
         if option in self.rule._refuses:
             return f"{option} must be left out under {self.rule._name}"
@@ -101,7 +101,7 @@ def check(
         "balance": balance,
     }
     options = Options(rule, frozenset(filter(given.get, given)), step_items=(), shared={})
-    for why in filter(None, map(options.clash, sorted(options.used))):
+    for why in filter(None, map(options.objection, sorted(options.used))):
         raise ValueError(why)
     changes = _weight_changes(weights, sources)
     deal, step_items = layout(rule, repeats, grad_accum_steps, ranks, split=split)
@@ -116,7 +116,7 @@ def check(
         (i, describe(*each)) for i, source in sources.detailed.items() for each in source._metrics.items()
     ]
     shared = {
-        "weights": abridged(str([(step, list(map(float, row))) for step, row in changes])),
+        "weights": changes,
         "temperature": float(temperature),
         "batch_size": abridged(str([deal.accumulation, step_items])),
         "shuffle": abridged(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,10 +36,24 @@ def about(
         for (key, metric), most in zip(source._metrics.items(), largest, strict=False):
             if why := wrong_units(metric, most):
                 yield f"metric {key!r} of source {sources.names[number]!r} {why}"
-    yield from stream.warnings
-    yield from _about_batches(stream, deal)
+    yield from merged(stream.warnings)
+    yield from _about_batches(stream, deal, split="split_batches" in options.used)
+    if options.shared["balance"] == 1 and all(items == deal.world_size for _, items in options.step_items):
+        yield (
+            "balance=1 evens out the ranks within a step, but here each has only one item in a step, so it "
+            "changes nothing. Use it with grad_accum_steps or rows above 1, or raise balance"
+        )
     if not options.used & {"weights", "temperature", "metrics", "steps_per_epoch", "exact_epochs"}:
-        yield from _about_the_epoch(stream, steps, can_be_exact=not options.clash("exact_epochs"))
+        yield from _about_the_epoch(stream, steps, can_be_exact=not options.objection("exact_epochs"))
+
+
+def merged(warnings: Iterable[str]) -> Iterator[str]:
+    """Yield one of the sources' warnings that differ only in their names and numbers."""
+    alike = collections.defaultdict(list)
+    for warning in warnings:
+        alike[re.sub(r"source '.*?'|[\d.,]", "", warning)].append(warning)
+    for first, *others in alike.values():
+        yield f"{first}. So it is with {len(others):,} more of the sources" if others else first
 
 
 def _about_the_epoch(stream: BlendStream, steps: int, *, can_be_exact: bool) -> Iterator[str]:
@@ -52,14 +69,16 @@ def _about_the_epoch(stream: BlendStream, steps: int, *, can_be_exact: bool) -> 
         )
 
 
-def _about_batches(stream: BlendStream, deal: Deal) -> Iterator[str]:
+def _about_batches(stream: BlendStream, deal: Deal, *, split: bool) -> Iterator[str]:
     """Judge some steps from the first to the last change of the schedules."""
     last, count = stream.schedule.events[-1], min(_STEPS_CHECKED, _FIGURES // len(stream.names) + 1)
     moments = [_moment(stream, step) for step in sorted({last * i // count for i in range(count + 1)})]
     if stream.items.budget:
         yield from _low_fill(stream, moments)
-    for check in (_same_label, _same_sources, _laps_within_a_stretch):
-        yield from next(filter(None, (list(check(stream, deal, *moment)) for moment in moments)), ())
+    sharing = Deal(1, deal.accumulation) if split else deal  # whose batches are the ones that a loss sees
+    for check, own in (_same_label, sharing), (_same_sources, sharing), (_laps_within_a_stretch, deal):
+        warnings = (warning for moment in moments for warning in check(stream, own, *moment))
+        yield from itertools.islice(warnings, 1)
 
 
 def _moment(stream: BlendStream, step: int) -> _Moment:
@@ -93,7 +112,7 @@ def _low_fill(stream: BlendStream, moments: list[_Moment]) -> Iterator[str]:
         why = "too few of its longer samples fit a batch; try a higher max_tokens"
     yield (
         f"batches fill only {math.floor(100 - 100 * empty.sum())}% of max_tokens{when}, mostly from source "
-        f"{stream.names[worst]!r}: {why}"
+        f"{stream.names[worst]!r}: {why}{stream.items.to_fill and f', or {stream.items.to_fill}'}"
     )
 
 

@@ -334,3 +334,12 @@ def test_a_failed_takeover_says_why_and_changes_nothing():
         with pytest.raises((ValueError, TypeError), match=message):
             sampler.continue_from(old, **options)
         assert list(sampler) == list(new())
+
+
+def test_a_state_knows_sizes_by_label_whatever_the_type_of_their_keys():
+    def make(keys):
+        return DataSampler(
+            Source(20, labels=np.arange(20) % 2), batch_size=Grouped(dict(zip(keys, (2, 5), strict=True)))
+        )
+
+    assert saved(make(np.arange(2))) == saved(make([0.0, 1.0])) == saved(make([0, 1])) != saved(make([1, 0]))

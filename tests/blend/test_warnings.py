@@ -136,8 +136,47 @@ CASES = {
         lambda: tiny_beside_large(5),
         "source '1' goes through its pool 1.2 times in a stretch of 6 steps.*Lower balance",
     ),
+    "set_epoch first": (
+        lambda: (new := blend(50, None, 10)).set_epoch(7) or new.continue_from(blend(50, None, 10), 25),
+        lambda: (new := blend(50, None, 10)).set_epoch(5) or new.continue_from(blend(50, None, 10), 25),
+        r"set_epoch\(7\) goes to step 35, but this sampler took over at step 25",
+    ),
+    "nothing to even out": (
+        lambda: blend(Source(8, lengths=[4] * 8), None, Packed(8), balance=1, rank=0, world_size=2),
+        lambda: blend(Source(8, lengths=[4] * 8), None, Packed(8, rows=2), balance=1, rank=0, world_size=2),
+        "balance=1 .* changes nothing. Use it with grad_accum_steps",
+    ),
+    "many sources alike": (
+        lambda: blend([Source(n, labels=[0] + [1] * (n - 1)) for n in (4, 7, 10)], None, Grouped(3)),
+        lambda: blend([Source(n, labels=[0] + [1] * (n - 1)) for n in (4, 7, 10)], None, Grouped(2)),
+        "1 labels of source '0' .* So it is with 2 more of the sources",
+    ),
+    "distinct without labels": (
+        lambda: blend(8, None, Grouped(2, 4, distinct=True)),
+        lambda: blend(8, None, Grouped(1, 4, distinct=True)),
+        "each group is 2 copies of one sample. Give it labels",
+    ),
+    "distinct taken over": (
+        lambda: blend(16, None, Grouped(1, 8, distinct=True)).continue_from(
+            blend(16, None, Grouped(1, 4, distinct=True)), 3
+        ),
+        lambda: blend(16, None, Grouped(1, 8, distinct=True)).continue_from(
+            blend(16, None, Grouped(1, 4, distinct=True)), 4
+        ),
+        "source '0' begins a new lap at the takeover",
+    ),
+    "one label twice across the ranks": (
+        lambda: labelled([40] * 100, Grouped(4, 8), split_batches=True, rank=0, world_size=8),
+        lambda: labelled([40] * 100, Grouped(4, 1), rank=0, world_size=8),
+        "about 22% of the batches",
+    ),
+    "fill under multiple_of": (
+        lambda: blend(Source(640, lengths=[40] * 640), None, Padded(640, multiple_of=64)),
+        lambda: blend(Source(640, lengths=[40] * 640), None, Padded(640, multiple_of=8)),
+        "fill only 62% .*, or a lower multiple_of",
+    ),
     "a filled step": (
-        lambda: list(blend(5, None, 1, grad_accum_steps=3, exact_epochs=True).batch_at(1)),
+        lambda: take(endless(blend(5, None, 1, grad_accum_steps=3, exact_epochs=True)), 20),
         lambda: list(blend(7, None, 2, grad_accum_steps=3, exact_epochs=True)),
         "fewer samples than its 3 batches",
     ),

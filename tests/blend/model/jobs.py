@@ -82,6 +82,8 @@ class Job:
     split_batches: bool = False
     exact_epochs: bool = False
     balance: int | None = None
+    unit: int = 1
+    """What a length of 1 counts as, once `in_ints` has decided that."""
 
     @property
     def rule(self):
@@ -120,4 +122,4 @@ class Job:
             budget = replace(budget, max_tokens=round(float(budget.max_tokens) * unit))
         if getattr(budget, "multiple_of", 1) > 1:
             budget = replace(budget, multiple_of=budget.multiple_of * unit)
-        return replace(self, sources=sources, batch_size=budget or self.batch_size)
+        return replace(self, sources=sources, batch_size=budget or self.batch_size, unit=unit)

@@ -85,7 +85,7 @@ class Members:
             return self.data.lengths[item] if self.job.balance else 0
         multiple = getattr(self.job.budget, "multiple_of", 1)
         lengths = [ceil(self.value(group[-1]), multiple) * multiple for _, group, _ in item]
-        return sum(each * (each + 24_576) for each in lengths)
+        return sum(each * (each + 24_576 * self.job.unit) for each in lengths)
 
     def count(self, step):
         """Return how many clusters a step admits."""
