@@ -198,3 +198,14 @@ def test_waits_are_those_of_the_ranks_with_and_without_balance(rule, tmp_path):
 @pytest.mark.parametrize("options", [{}, {"world_size": 2, "rank": 0, "repeats": 2}], ids=str)
 def test_there_are_no_waits_where_balance_is_of_no_use(options):
     assert "wait" not in str(preview(blend(4, **options), 50))
+
+
+def test_one_length_with_a_fraction_leaves_the_waits_as_they_are():
+    lengths = np.random.default_rng(0).lognormal(7, 1.6, 20_000).clip(8, 32_768).round()
+    found = []
+    for first in (100, 100.5):
+        lengths[0] = first
+        source = Source(len(lengths), lengths=lengths)
+        plan = preview(DataSampler(source, [1], batch_size=Packed(32_768), rank=0, world_size=8), 150)
+        found.append(np.mean(read(plan)[1]["Ranks wait"]["as it is"]))
+    assert found[1] == pytest.approx(found[0], abs=3)
