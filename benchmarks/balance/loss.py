@@ -1,4 +1,4 @@
-"""What unlike steps cost: the held-out loss of a tiny model of bytes, on text whose length goes with its kind."""
+"""What unlike steps cost: a tiny model's held-out loss, on text whose length goes with its kind."""
 
 import functools
 from pathlib import Path
@@ -17,9 +17,10 @@ STRETCHES, SHORTER = (1, 10, 20), 0.8
 
 
 def corpus(tokens):
-    """Return about so many bytes of torch's own files, as shuffled texts, a third of each kind; and their kinds.
+    """Return about so many bytes of torch's own files, as shuffled texts: docstrings, Python and C++.
 
-    A text is an excerpt, shorter than its paragraph or file by a fixed factor, so that lengths keep their shape.
+    A text is an excerpt that is shorter than its paragraph or file by a fixed factor, so lengths keep their
+    shape. Each kind has a third of the bytes.
     """
     root, random = Path(torch.__file__).parent, np.random.default_rng(0)
     parts = [path.read_bytes().split(b'"""') for path in sorted(root.rglob("*.py"))]
@@ -28,18 +29,18 @@ def corpus(tokens):
         (8, [paragraph for each in parts for code in each[::2] for paragraph in code.split(b"\n\n")]),
         (8, [path.read_bytes() for path in sorted(root.rglob("*.h")) if path.parent.name != "ops"]),
     ]
-    texts, kinds = [], []
-    for kind, (factor, own) in enumerate(documents):
+    texts = []
+    for factor, own in documents:
         left = tokens // len(documents)
         for i in random.permutation(len(own)):
             text = b" ".join(own[i].split())
             if (length := min(len(text) // factor, BUDGET)) >= 4:
-                texts.append(np.frombuffer(text, np.uint8, length, random.integers(len(text) - length)) % BYTES)
-                kinds.append(kind)
+                texts.append(
+                    np.frombuffer(text, np.uint8, length, random.integers(len(text) - length)) % BYTES
+                )
                 if (left := left - length) <= 0:
                     break
-    order = random.permutation(len(texts))
-    return [texts[i] for i in order], np.array(kinds)[order]
+    return [texts[i] for i in random.permutation(len(texts))]
 
 
 class Model(nn.Module):
@@ -60,8 +61,12 @@ class Model(nn.Module):
             tokens.numpy()[i, : len(joined)] = joined
             owners.numpy()[i, : len(joined)] = np.repeat(np.arange(len(row)) + 1, list(map(len, row)))
         labels = tokens[:, 1:].masked_fill((owners[:, 1:] != owners[:, :-1]) | (owners[:, 1:] == 0), -100)
-        mask = self.bias + torch.where(owners[:, None, :-1, None] == owners[:, None, None, :-1], 0, -torch.inf)
-        x = self.layer(self.embed(tokens[:, :-1]), functools.partial(scaled_dot_product_attention, attn_mask=mask))
+        mask = self.bias + torch.where(
+            owners[:, None, :-1, None] == owners[:, None, None, :-1], 0, -torch.inf
+        )
+        x = self.layer(
+            self.embed(tokens[:, :-1]), functools.partial(scaled_dot_product_attention, attn_mask=mask)
+        )
         return cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
 
 
@@ -87,8 +92,8 @@ def packed(texts, count, **options):
 
 
 def losses(count, seeds):
-    """Yield for each seed the losses with no balance, of a run that is `SHORTER`, and with each of `STRETCHES`."""
-    texts, _ = corpus(1_320_000)
+    """Yield for each seed the losses of a plain run, of a `SHORTER` one, and with each of `STRETCHES`."""
+    texts = corpus(1_320_000)
     held, texts = texts[: len(texts) // 15], texts[len(texts) // 15 :]
     held_out = [[[held[i] for i in row] for row in step] for step in packed(held, min(count, 40))]
     for seed in range(seeds):
