@@ -13,6 +13,7 @@ from benchmarks.balance.waits import ours
 from gpusampler import Packed
 
 BUDGET, RANKS, WIDTH, BYTES = 256, 8, 48, 128
+SCALE = 32_768 // BUDGET
 STRETCHES, SHORTER = (1, 10, 20), 0.8
 
 
@@ -86,8 +87,8 @@ def train(texts, steps, held_out, seed, rate=0.03):
 
 
 def packed(texts, count, **options):
-    """Return steps, each a list of rows of ids."""
-    steps = ours(np.array(list(map(len, texts))), Packed(BUDGET), RANKS, count, **options)
+    """Return steps, each a list of rows of ids. The sampler gets lengths as long as its cost is meant for."""
+    steps = ours(SCALE * np.array(list(map(len, texts))), Packed(SCALE * BUDGET), RANKS, count, **options)
     return [[batch for (batch,) in step] for step in steps]
 
 

@@ -29,17 +29,20 @@ def seconds(layer, lengths):
 
 
 def ways(lengths, rows, seed):
-    """Return the steps of each way and accumulation. All deal the samples of the same so many rows a rank."""
+    """Return the steps of each way and accumulation. All deal the samples of the same so many rows a rank.
+
+    Samplers get the lengths at full scale, for which their costs are meant.
+    """
     found = {}
     for accumulation, stretches in {1: (10, 20), 4: (1,)}.items():
-        run = lengths, Packed(BUDGET), RANKS, rows // accumulation
+        run = lengths * SCALE, Packed(BUDGET * SCALE), RANKS, rows // accumulation
         plain = found[accumulation, "Packed"] = waits.ours(*run, accumulation=accumulation, seed=seed)
         for k in stretches:
             found[accumulation, f"balance={k}"] = waits.ours(
                 *run, accumulation=accumulation, balance=k, seed=seed
             )
         found[accumulation, "verl's partition"] = waits.verl(plain, lengths, BUDGET, waits.LINEAR // SCALE)
-        # These peers count samples, and get the lengths before scaling. They leave out a last, short step.
+        # These peers count samples, so a last, short step is left out.
         ids = np.concatenate(waits.batches_of(plain))
         size = len(ids) // (rows * RANKS)
         ids = ids[: len(ids) - len(ids) % (size * RANKS * accumulation)]
