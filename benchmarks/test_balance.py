@@ -47,7 +47,7 @@ def test_slowest_rank(benchmark, request, scaled, rule, median, sigma, ranks, ac
     note_ratio(f"The same, with `balance={k}`", balanced, at_most=target)
 
 
-@pytest.mark.parametrize(("ranks", "budget"), [(8, 50), (1024, 1000)])
+@pytest.mark.parametrize(("ranks", "budget"), [(8, 0.05), (1024, 1)])
 @pytest.mark.parametrize(("accumulation", "k"), [(1, 10), (4, 1)])
 def test_added_time(benchmark, scaled, rounds, ranks, budget, accumulation, k):
     lengths, count = waits.text_lengths(max(scaled(10**7), 200_000), 1100, 1.6, 32_768), scaled(2000)
@@ -60,7 +60,7 @@ def test_added_time(benchmark, scaled, rounds, ranks, budget, accumulation, k):
 
     plain, balanced = once(benchmark, lambda: seconds([epoch(None), epoch(k)], rounds(5)))
     row = f"Time that `balance={k}` adds to a step of `Packed`, {ranks:,} ranks, accumulation {accumulation}"
-    note(benchmark, row, 1e6 * (balanced - plain) / count, " µs", at_most=budget)
+    note(benchmark, row, 1e3 * (balanced - plain) / count, " ms", at_most=budget)
 
 
 def test_the_partition_of_a_known_example():

@@ -13,7 +13,7 @@ from benchmarks.balance.waits import ours
 from gpusampler import Packed
 
 BUDGET, RANKS, WIDTH, BYTES = 256, 8, 48, 128
-SCALE = 32_768 // BUDGET
+SCALE = 192  # of the lengths that the sampler gets
 STRETCHES, SHORTER = (1, 10, 20), 0.8
 
 
