@@ -11,7 +11,9 @@ from typing import Any
 from torch.utils._pytree import tree_leaves
 
 from gpusampler.runtime.cursor import Place
+from gpusampler.runtime.sampler import BaseSampler
 from gpusampler.runtime.stepped import SteppedSampler
+from gpusampler.trainers.eval_loader import EvalLoader
 from gpusampler.trainers.loader import Loader
 from gpusampler.trainers.requirements import check_accumulation, check_agreement, check_ranks, check_version
 
@@ -127,10 +129,13 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
                 "a Loader is for training: each pass goes on where the last one stopped, so a validation "
                 "would miss samples. Validate from an EvalLoader"
             )
-        _warn_of_streams(trainer.val_dataloaders)
+        _check_evaluation(trainer, trainer.val_dataloaders)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        _warn_of_streams(trainer.test_dataloaders)
+        _check_evaluation(trainer, trainer.test_dataloaders)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        _check_evaluation(trainer, trainer.predict_dataloaders)
 
     def _adopt(self, trainer: Any, states: list[dict[str, Any]] | None) -> None:
         """Take the trainer's current loaders, and give them these states."""
@@ -140,11 +145,8 @@ class LoaderCheckpoint(*(package.Callback for package in _PACKAGES)):  # type: i
             raise TypeError(f"LoaderCheckpoint needs a gpusampler.Loader to train from; found {found}")
         if states and len(states) != len(loaders):
             raise ValueError(f"the run had {len(states)} training loaders, and now has {len(loaders)}")
-        layout = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-        rank, ranks = layout["rank"], layout["num_replicas"]
-        peers = trainer.world_size // ranks
         for loader in loaders:
-            check_ranks(loader._progress.control.sampler, rank, ranks, "Lightning", peers)
+            _check_ranks(trainer, loader._progress.control.sampler)
         for loader, state in zip(loaders, states or [], strict=False):
             loader.load_state_dict(state)
         for loader in loaders:
@@ -192,8 +194,16 @@ def _carry_over(old: list[Loader], new: list[Loader]) -> None:
                 )
 
 
-def _warn_of_streams(loaders: Any) -> None:
+def _check_ranks(trainer: Any, sampler: BaseSampler) -> None:
+    layout = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    rank, ranks = layout["rank"], layout["num_replicas"]
+    check_ranks(sampler, rank, ranks, "Lightning", trainer.world_size // ranks)
+
+
+def _check_evaluation(trainer: Any, loaders: Any) -> None:
     for loader in _flattened(loaders):
+        if isinstance(loader, EvalLoader) and loader._share.num_replicas > 1:
+            _check_ranks(trainer, loader._share._sampler)
         for sampler in (getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
             if isinstance(sampler, SteppedSampler):
                 warnings.warn(

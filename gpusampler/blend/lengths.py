@@ -21,7 +21,7 @@ from gpusampler.streams.criteria import ByValue
 from gpusampler.streams.sorting import gather, keep_unflagged
 
 CUT_THEM = "cut long documents with Pieces(documents, max_length)"
-_MEND = "mend it, or leave the sample out with exclude"
+_MEND = "mend it, or leave the sample out of the dataset or, for training, with exclude"
 
 
 class ReadLengths(NamedTuple):
@@ -105,7 +105,7 @@ def read_lengths(
     if most > longest and not items.too_long:
         refuse_beyond(1, longest, "be at most 2^28" + " thousandths" * (unit > 1), _MEND)
     elif most > longest and items.too_long == "error":
-        way_out = f'{CUT_THEM}, raise max_tokens, or pass too_long="drop" or "alone"'
+        way_out = f'{CUT_THEM}, raise max_tokens, or pass too_long="alone" or, for training, "drop"'
         refuse_beyond(1, longest, f"be at most {longest / unit:.9g} to fit a batch", way_out)
     elif most > longest:
         too_long = backend.zeros(len(given.data), torch.int16)

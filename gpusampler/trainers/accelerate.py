@@ -89,12 +89,8 @@ class _Served(Iterator[Any]):
     ) -> None:
         from accelerate.state import GradientState
 
-        self._settings, self._batches, self._batches_left, self._guard = (
-            settings,
-            batches,
-            batches_left,
-            guard,
-        )
+        self._settings, self._guard = settings, guard
+        self._batches, self._batches_left = batches, batches_left
         self._gradients = GradientState()
         self._active: _ActiveLoader | None = None
 
@@ -130,7 +126,7 @@ def check_accelerator(accelerator: Any, sampler: BaseSampler, *, trains: bool = 
     import accelerate
 
     check_version(accelerate)
-    peers = _peers(accelerator)
+    peers = model_peers(accelerator)
     rank, world_size = accelerator.process_index // peers, accelerator.num_processes // peers
     check_ranks(sampler, rank, world_size, "Accelerate", peers)
     for option in ("split_batches", "dispatch_batches"):
@@ -149,7 +145,7 @@ def check_accelerator(accelerator: Any, sampler: BaseSampler, *, trains: bool = 
             )
 
 
-def _peers(accelerator: Any) -> int:
+def model_peers(accelerator: Any) -> int:
     """Return how many neighbouring processes must see the same batches."""
     plugin = accelerator.state.deepspeed_plugin
     if plugin and (peers := plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 0)) > 1:

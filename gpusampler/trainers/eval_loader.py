@@ -20,10 +20,12 @@ from gpusampler.runtime.placement import Device
 from gpusampler.runtime.ranks import Ranks
 from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.source import Source
+from gpusampler.tokens import Pieces, TokenFiles, Windows
 from gpusampler.trainers import gathering
 from gpusampler.trainers.accelerate import Accelerated, ShardedLoader, check_accelerator
-from gpusampler.trainers.loader import check_map_style
+from gpusampler.trainers.loader import check_map_style, refuse_sampling
 
+WITH_LENGTHS = TokenFiles, Pieces, Windows  # the datasets that bring their own
 _STRETCH = 2**18  # items that are sorted together: enough to group them well, and few enough to be instant
 _CHUNK = 2**17  # about so many of a rank's ids are drawn at once
 
@@ -65,11 +67,7 @@ class EvalLoader(ShardedLoader):
             sampler = _one_pass(dataset, batch_size, lengths, rank, world_size, group, device)
             share = _Share(sampler, batch_size)
             batches = _Batches(share, share.batch_size)
-        for name in ("sampler", "batch_sampler", "shuffle", "drop_last"):
-            if found := options.pop(name, None):
-                raise ValueError(f"{name} must be left out, since every pass is whole; found {found!r}")
-        if not options.get("in_order", True):
-            raise ValueError("in_order must be True, or outputs could not be matched to their samples")
+        refuse_sampling(options, "every pass is whole")
         super().__init__(dataset, batch_sampler=batches, **options)
         self._share = share
         vars(self).update(sampler=share, batch_size=share.batch_size)
@@ -122,8 +120,7 @@ def _one_pass(
 ) -> _OnePass:
     check_map_style(dataset)
     samples = checks.integer("the length of dataset", len(dataset), 1)
-    # Only a dataset that may bring its lengths is shown to `Source`, which would take a list of ints for ids.
-    source = Source(dataset if lengths is None and hasattr(dataset, "_lengths") else samples, lengths=lengths)
+    source = Source(dataset if isinstance(dataset, WITH_LENGTHS) else samples, lengths=lengths)
     lengths_differ = "lengths" in source._arrays
     if isinstance(batch_size, Packed | Padded):
         if batch_size.too_long == "drop":

@@ -164,12 +164,17 @@ def _batch_sampler(sampler: Any, options: dict[str, Any]) -> SteppedSampler | Ba
         sampler = sampler.batched(options.pop("batch_size", 1), drop_last=options.pop("drop_last", False))
     if not isinstance(sampler, SteppedSampler | Batched):
         raise TypeError(f"sampler must be one of gpusampler's samplers; found {type(sampler).__name__}")
-    for name in ("batch_size", "drop_last", "shuffle", "batch_sampler"):
-        if found := options.pop(name, None):
-            raise ValueError(f"{name} must be left out, since the sampler decides it; found {found!r}")
-    if not options.get("in_order", True):
-        raise ValueError("in_order must be True, or the loader could not tell which batches training has had")
+    refuse_sampling(options, "the sampler decides it")
     return sampler
+
+
+def refuse_sampling(options: dict[str, Any], reason: str) -> None:
+    """Refuse the keywords with which a `DataLoader` would choose its batches or their order."""
+    for name in ("batch_size", "drop_last", "shuffle", "sampler", "batch_sampler"):
+        if found := options.pop(name, None):
+            raise ValueError(f"{name} must be left out, since {reason}; found {found!r}")
+    if not options.get("in_order", True):
+        raise ValueError("in_order must be True, or the loader could not tell which batch is which")
 
 
 def check_fetch_ahead(sampler: BaseSampler, loader: DataLoader[Any], more: int = 0) -> None:

@@ -31,15 +31,16 @@ def check_ranks(sampler: BaseSampler, rank: int, world_size: int, framework: str
 
     A group may stand for model parallelism of which the framework does not know.
     """
-    group = Control(sampler).ranks.group
-    if group is None and (sampler.rank, sampler.world_size) != (rank, world_size):
+    if (sampler.rank, sampler.world_size) == (rank, world_size):
+        return
+    if (group := Control(sampler).ranks.group) is None:
         raise ValueError(
             f"the sampler is rank {sampler.rank} of {sampler.world_size}, but this process is data-parallel "
             f"rank {rank} of {world_size}; build the sampler once {framework} has started its processes, "
             "without rank and world_size. With model parallelism, give it the data-parallel group as group=, "
             "or those two numbers"
         )
-    members = [] if group is None else dist.get_process_group_ranks(group)
+    members = dist.get_process_group_ranks(group)
     if len({process // peers for process in members}) < len(members):
         raise ValueError(
             f"group must be the data-parallel group; found one of the processes {members[:16]}, but under "

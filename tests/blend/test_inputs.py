@@ -90,7 +90,7 @@ BAD = {
     "must be at least 1; found -2 at index 2.*exclude": lambda: with_lengths([0, 1, -2], exclude=[0]),
     "must be at least 0.001; found 0.0004 at index 1.*exclude": lambda: with_lengths(np.array([1, 0.0004])),
     "must be finite; found inf at index 0": lambda: with_lengths([np.inf]),
-    'at most 8 to fit a batch; found 9 at index 1.*too_long="drop" or "alone"': lambda: with_lengths([8, 9]),
+    'at most 8 to fit a batch; found 9 at index 1.*too_long="alone" or.*"drop"': lambda: with_lengths([8, 9]),
     "at most 8 to fit a batch; found 9 at index 0": lambda: with_lengths([9], Padded(10, multiple_of=4)),
     "lengths of source '0' must be at most 2\\^28": lambda: with_lengths([2**28 + 1], 1),
     "a number or a flat list of tokens a sample; found dict": lambda: with_lengths([{"input_ids": [1, 2]}]),

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import gc
 import importlib.util
+import json
 import os
 import traceback
 import warnings
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -32,6 +34,12 @@ LENGTHS = [1 + 7 * i % N for i in range(N)]
 WORKERS = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
 KINDS = ["shuffle", "curriculum", "mixture", "feedback", "blend", "packed"]
 EACH_SETUP = [(kind, workers) for kind in KINDS for workers in (0, 2)]
+SAVED, SAVED_AFTER = Path(__file__).parent / "saved", 4
+"""What release 0.2.0 wrote on two ranks after so many batches, and its runs' batches. Never re-pin it."""
+
+
+def saved_run(kind):
+    return json.loads((SAVED / "runs.json").read_text())[kind]
 
 
 def blend(weights, **options):

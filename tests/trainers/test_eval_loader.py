@@ -109,8 +109,13 @@ def test_lengths_come_from_a_column_of_tokens_or_from_token_datasets():
 def test_a_sample_over_the_budget_comes_alone_if_asked():
     real, _ = check_pass(of_all_ranks(40, Packed(16, too_long="alone"), 3, lengths=LENGTHS))
     assert all(len(batch) == 1 or sum(LENGTHS[i] for i in batch) <= 16 for batch in real)
-    with pytest.raises(ValueError, match="must be at most 16 to fit a batch; found 22 at index 3"):
+
+
+def test_a_length_that_cannot_be_served_has_a_remedy_for_evaluation():
+    with pytest.raises(ValueError, match=r'found 22 at index 3.*too_long="alone" or, for training, "drop"'):
         EvalLoader(range(40), Packed(16), lengths=LENGTHS)
+    with pytest.raises(ValueError, match=r"found 0 at index 1.*out of the dataset or, for training,"):
+        EvalLoader(range(2), 2, lengths=[3, 0])
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])

@@ -16,6 +16,7 @@ from gpusampler import (
     DataSampler,
     DistributedDeterministicSampler,
     DistributedRandomSampler,
+    EvalLoader,
     Loader,
     PrioritySampler,
 )
@@ -26,6 +27,8 @@ from tests.trainers.runs import (
     BATCHES,
     EACH_SETUP,
     EPOCHS,
+    KINDS,
+    SAVED_AFTER,
     STEPS,
     WORKERS,
     N,
@@ -37,6 +40,7 @@ from tests.trainers.runs import (
     needs,
     on_two_ranks,
     refused,
+    saved_run,
     state_by_recipe,
 )
 
@@ -110,6 +114,17 @@ def unbroken(kind, folder, **changes):
 def test_a_run_resumes_from_any_batch(folder, kind, workers):
     options, every = (WORKERS, 6) if workers else ({}, 1)
     check_resumes(functools.partial(fit, options=options), kind, folder, every)
+
+
+@on_two_ranks()
+def test_released_loader_states_go_on_with_the_same_batches(folder):
+    earlier = dict(unbroken("shuffle", folder, max_steps=1).saved)[ACCUMULATION]
+    rank, path = dist.get_rank(), folder / f"{dist.get_rank()}.ckpt"
+    for kind in KINDS:
+        saved = saved_run(kind)
+        torch.save(torch.load(earlier, weights_only=True) | saved["lightning"], path)
+        fit(run := Run(kind, folder, saved["batches"][rank][:SAVED_AFTER]), path)
+        assert run.seen == saved["batches"][rank], kind
 
 
 @on_two_ranks(("max_epochs",), ("max_steps",))
@@ -530,6 +545,32 @@ def test_tensor_parallel_peers_must_not_share_a_group(folder):
         train(Run(None), seed=dist.get_rank(), **ALONE)
     train(run := Run(None), **ALONE)
     assert flat(run.seen) == list(DistributedRandomSampler(N, **ALONE))[:ACCUMULATION]
+
+
+@on_two_ranks(("validate",), ("test",), ("predict",))
+def test_tensor_parallel_peers_must_evaluate_the_same_batches(folder, stage):
+    import lightning as L
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    from gpusampler.lightning import LoaderCheckpoint
+
+    class Parallel(model_class()):
+        def configure_model(self):
+            pass
+
+        def test_step(self, batch):
+            self.run.train_step(batch)
+
+        validation_step = predict_step = test_step
+
+    def evaluate(strategy, **ranks):
+        trainer = L.Trainer(callbacks=[LoaderCheckpoint()], **settings(strategy=strategy))
+        getattr(trainer, stage)(Parallel(run := Run(None)), EvalLoader(range(N), 5, **ranks))
+        return flat(run.seen)
+
+    with refused(ValueError, "of 2, but this process is data-parallel rank 0 of 1"):
+        evaluate(ModelParallelStrategy(1, 2))
+    assert evaluate(ModelParallelStrategy(1, 2), **ALONE) == evaluate("ddp", **ALONE) == list(range(N))
 
 
 @on_two_ranks()

@@ -28,6 +28,7 @@ from tests.trainers.runs import (
     BATCHES,
     EACH_SETUP,
     KINDS,
+    SAVED_AFTER,
     STEPS,
     WORKERS,
     N,
@@ -36,6 +37,7 @@ from tests.trainers.runs import (
     check_resumes,
     check_takeover,
     expected,
+    saved_run,
 )
 
 RANKS = {"rank": 1, "world_size": 2}
@@ -421,3 +423,11 @@ def test_sources_joined_in_another_order_are_refused(kind):
         Loader(ConcatDataset([b, a]), sampler)
     with pytest.raises(ValueError, match="has 2 sources, so pass their ConcatDataset"):
         Loader({"a": a, "b": b}, sampler)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_released_state_goes_on_with_the_same_batches(kind):
+    saved = saved_run(kind)
+    for rank, batches in enumerate(saved["batches"]):
+        run = Run(kind, None, batches[:SAVED_AFTER], rank=rank, world_size=2)
+        assert run.follow("A plain loop", saved["state"]).seen == batches

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from gpusampler import (
@@ -19,6 +20,8 @@ from gpusampler import (
     PrioritySampler,
     Source,
 )
+from gpusampler.trainers.requirements import check_ranks
+from tests.processes import run_ranks
 from tests.samplers.support import take
 from tests.trainers.runs import WORKERS
 
@@ -185,6 +188,21 @@ def test_batches_of_batches_warn(kind):
     assert next(iter(DataLoader(range(N), 2, sampler=DistributedRandomSampler(N)))).shape == (2,)
 
 
+def check_layouts():
+    """Two replicas of a model in two parts: the stages of a pipeline lie apart, and tensor peers together."""
+    rank, pairs = dist.get_rank(), [dist.new_group(each) for each in ([0, 1], [2, 3], [0, 2], [1, 3])]
+    together, apart = (DistributedRandomSampler(N, group=pairs[i]) for i in (rank // 2, 2 + rank % 2))
+    check_ranks(together, rank % 2, 2, "Lightning", peers=2)
+    check_ranks(apart, rank // 2, 2, "Lightning", peers=2)
+    with pytest.raises(ValueError, match="group must be the data-parallel group"):
+        check_ranks(DistributedRandomSampler(N, group=dist.group.WORLD), rank // 2, 2, "Lightning", peers=2)
+
+
+@pytest.mark.slow
+def test_a_group_that_has_the_frameworks_own_ranks_is_accepted_in_any_layout():
+    run_ranks(4, check_layouts)
+
+
 LENGTHS = [2 + i * i % 61 for i in range(400)]
 
 
@@ -221,6 +239,16 @@ def heard_under(rule, collate, lengths=LENGTHS, scale=1):
 def test_a_collator_that_pads_packed_rows_is_named_once(collate):
     [message] = heard_under(Packed(256), collate)
     assert all(word in message for word in ("budget of 256", "collator pads", "Padded", "padding_free"))
+
+
+def test_a_batch_whose_warning_is_an_error_counts_as_one_that_failed():
+    sampler = DataSampler(Source(400, lengths=LENGTHS), batch_size=Packed(256))
+    loader = Loader(range(400), sampler, collate_fn=lambda ids: {"input_ids": torch.zeros(512), "ids": ids})
+    batches = iter(loader)
+    with pytest.raises(UserWarning, match="collator pads"):
+        next(batches)
+    assert loader.step == 0
+    assert (next(batches)["ids"], loader.step) == (sampler.batch_at(1).tolist(), 2)
 
 
 def test_only_batches_that_break_their_budget_warn():

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from unittest import mock
 
 import torch
@@ -25,6 +26,8 @@ from tests.trainers.runs import (
     EACH_SETUP,
     EPOCHS,
     KINDS,
+    SAVED,
+    SAVED_AFTER,
     STEPS,
     N,
     Run,
@@ -35,6 +38,7 @@ from tests.trainers.runs import (
     needs,
     on_two_ranks,
     refused,
+    saved_run,
     state_by_recipe,
 )
 
@@ -115,6 +119,20 @@ def test_a_run_resumes_from_any_step(folder, kind, workers):
 
     check_resumes(train_and_weigh, kind, folder, 3 if workers else 1, finished=False)
     assert workers or len(set(weights)) == 1  # So dropout's generator was restored as usual.
+
+
+@on_two_ranks()
+def test_the_files_of_a_released_checkpoint_go_on_with_the_same_batches(folder):
+    def priorities(dataset, batch_size, grad_accum_steps):
+        return PrioritySampler(torch.ones(N), batch_size=batch_size, grad_accum_steps=grad_accum_steps)
+
+    earlier, rank = unbroken("shuffle", folder, max_steps=1).saved[0][1], dist.get_rank()
+    for kind in ("shuffle", "feedback", "packed", "priority"):
+        checkpoint, batches = shutil.copytree(earlier, folder / f"{kind}{rank}"), saved_run(kind)["batches"]
+        shutil.copytree(SAVED / kind, checkpoint, dirs_exist_ok=True)
+        run = Run(kind, folder, batches[rank][:SAVED_AFTER])
+        train(run, str(checkpoint), make_sampler=priorities if kind == "priority" else None, max_steps=5)
+        assert run.seen == batches[rank], kind
 
 
 @on_two_ranks()

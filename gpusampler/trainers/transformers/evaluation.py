@@ -14,8 +14,8 @@ from torch.utils import _pytree as pytree
 from gpusampler import checks
 from gpusampler.items.packed import Packed
 from gpusampler.items.padded import Padded
-from gpusampler.trainers.accelerate import _peers
-from gpusampler.trainers.eval_loader import EvalLoader
+from gpusampler.trainers.accelerate import model_peers
+from gpusampler.trainers.eval_loader import WITH_LENGTHS, EvalLoader
 from gpusampler.trainers.loader import check_map_style
 from gpusampler.trainers.transformers import losses, stock
 
@@ -51,7 +51,7 @@ class Evaluation:
                 'include_for_metrics must not have "loss" with eval_batch_size, since a model gives no '
                 "loss for each sample; work it out in preprocess_logits_for_metrics"
             )
-        if _peers(trainer.accelerator) > 1:
+        if model_peers(trainer.accelerator) > 1:
             raise ValueError("eval_batch_size must be left out under tensor or context parallelism")
         self._trainer, self._batch_size, self._mean_over = trainer, batch_size, mean_over
         self._persistent: dict[str | None, tuple[Any, EvalLoader]] = {}
@@ -82,16 +82,16 @@ class Evaluation:
         return loader
 
     def _lengths(self, dataset: Any) -> Any:
-        if not len(dataset) or hasattr(dataset, "_lengths"):  # Our own datasets bring theirs.
+        if not len(dataset) or isinstance(dataset, WITH_LENGTHS):
             return None
-        if isinstance(dataset[0], Mapping) and "input_ids" in dataset[0]:
+        if isinstance(first := dataset[0], Mapping) and np.ndim(first.get("input_ids", [[]])[:1]) == 1:
             if "input_ids" in getattr(dataset, "column_names", ()):
                 return dataset["input_ids"]
             return [len(dataset[i]["input_ids"]) for i in range(len(dataset))]
         if isinstance(self._batch_size, Packed | Padded):
             raise ValueError(
-                f"eval_batch_size={type(self._batch_size).__name__} needs samples with input_ids, to know "
-                "their lengths; tokenize the dataset first, or pass an int"
+                f"eval_batch_size={type(self._batch_size).__name__} needs samples with input_ids, each one "
+                "flat list of tokens, to know their lengths; tokenize the dataset first, or pass an int"
             )
         return None
 

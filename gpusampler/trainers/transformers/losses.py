@@ -61,10 +61,9 @@ class LossWeights:
             return step(model, inputs, num_items)
         weight, accelerator = self._weights[number], self._trainer.accelerator
         backward = accelerator.backward
+        # Without a count of items, the loss is a plain mean.
         with (
-            mock.patch.object(
-                self._trainer, "model_accepts_loss_kwargs", False
-            ),  # so the loss is a plain mean
+            mock.patch.object(self._trainer, "model_accepts_loss_kwargs", False),
             mock.patch.object(accelerator, "backward", lambda loss, **rest: backward(loss * weight, **rest)),
         ):
             loss = step(model, inputs, None)
@@ -85,9 +84,9 @@ class LossWeights:
         return num_items is None or not (asks or _is_causal(trainer.model)) or not shares
 
 
-def usual_unit(batch: Mapping[str, Any]) -> str:
+def usual_unit(batch: Any) -> str:
     """Return what the loss of such a batch is the mean over, unless the user knows better."""
-    labels = batch.get("labels")
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
     of_tokens = isinstance(labels, Tensor) and labels.ndim > 1 and not labels.is_floating_point()
     return "tokens" if of_tokens else "samples"
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gpusampler import DataSampler, Packed, Padded, Source, prepare_trainer
+from gpusampler import DataSampler, Packed, Padded, Pieces, Source, collate_packed, prepare_trainer
 from tests.trainers.hugging_face.jobs import (
     WORDS,
     job,
@@ -134,6 +134,8 @@ def classify_while_training(folder):
     logged = {key: value for entry in trainer.state.log_history for key, value in entry.items()}
     assert logged["eval_all_loss"] == pytest.approx(np.mean([each.loss for each in outputs]), rel=1e-5)
     assert logged["eval_one_loss"] == pytest.approx(outputs[0].loss.item(), rel=1e-5)
+    for row, output in zip(rows[:2], outputs, strict=False):  # Persistent workers serve no other dataset.
+        assert trainer.evaluate([row])["eval_loss"] == pytest.approx(output.loss.item(), rel=1e-5)
     unlabelled = trainer.predict([{"input_ids": text} for text in TEXTS])
     assert unlabelled.label_ids is None
     np.testing.assert_allclose(unlabelled.predictions, [each.logits.numpy() for each in outputs], atol=1e-5)
@@ -152,6 +154,58 @@ def classify_while_training(folder):
 
 def test_a_classifier_is_evaluated_on_several_datasets_while_it_trains(tmp_path):
     job(2, classify_while_training, tmp_path)
+
+
+def evaluate_with_a_loss_function(folder):
+    def loss(outputs, labels, num_items_in_batch):
+        scores = outputs.logits[:, :-1].transpose(1, 2)
+        return torch.nn.functional.cross_entropy(scores, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+    trainer = prepare_trainer(new_trainer("Trainer", folder), make_sampler, eval_batch_size=1)
+    trainer.compute_loss_func = loss
+    rows = [{"input_ids": t, "labels": t if i % 3 else [-100] * len(t)} for i, t in enumerate(TEXTS[:9])]
+    truth = one_by_one([text for i, text in enumerate(TEXTS[:9]) if i % 3])[0]
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(truth, rel=1e-5)
+
+
+def test_a_loss_function_divides_by_its_own_batchs_labels_and_a_batch_may_have_none(tmp_path):
+    job(2, evaluate_with_a_loss_function, tmp_path)
+
+
+def evaluate_other_datasets(folder):
+    import transformers
+    from datasets import Dataset
+
+    class Own(list):
+        _lengths = "a private name that ours have too"
+
+    own, trainer = Own({"input_ids": text, "labels": text} for text in TEXTS), new_trainer("Trainer", folder)
+    prepare_trainer(trainer, make_sampler, eval_batch_size=Padded(40))
+    assert trainer.evaluate(own)["eval_loss"] == pytest.approx(one_by_one(TEXTS)[0], rel=1e-5)
+    assert max(batch["input_ids"].numel() for batch in trainer.get_eval_dataloader(own)) <= 40
+    with refused(ValueError, "needs samples with input_ids, each one flat list"):
+        trainer.evaluate([{"input_ids": torch.tensor([text])} for text in TEXTS])
+
+    trainer.data_collator = collate_packed
+    prepare_trainer(trainer, make_sampler, eval_batch_size=Packed(40))
+    loss = one_by_one(
+        [text[i : i + 9] for text in TEXTS if len(text) in (9, 18) for i in range(0, len(text), 9)]
+    )
+    pieces = Pieces([text for text in TEXTS if len(text) in (9, 18)], 9)
+    assert trainer.evaluate(pieces)["eval_loss"] == pytest.approx(loss[0], rel=1e-5)
+
+    rows = [{"input_ids": [text, text[::-1]], "labels": i % 2} for i, text in enumerate(TEXTS[:9])]
+    network = model("BertForMultipleChoice").eval()
+    each = [network(torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])) for row in rows]
+    trainer = transformers.Trainer(
+        network, trainer.args, transformers.DataCollatorForMultipleChoice(tokenizer())
+    )
+    found = prepare_trainer(trainer, make_sampler, eval_batch_size=4).evaluate(Dataset.from_list(rows))
+    assert found["eval_loss"] == pytest.approx(np.mean([one.loss.item() for one in each]), rel=1e-5)
+
+
+def test_lengths_come_only_from_flat_input_ids_or_from_our_own_datasets(tmp_path):
+    job(1, evaluate_other_datasets, tmp_path)
 
 
 def fine_tune(folder, log, checkpoint=None, kill_at=None):

@@ -122,6 +122,20 @@ def test_so_has_the_short_step_of_an_exact_epoch(tmp_path):
     assert (gradient - right_gradient).norm() < 1e-4 * right_gradient.norm()
 
 
+def gather_in_a_step(folder):
+    def gather(*_):
+        found.append(trainer.accelerator.gather({"rows": torch.full((2 * rank + 1, 1), rank + 5)})["rows"])
+
+    trainer, rank, found = new_trainer("causal", folder), dist.get_rank(), []
+    trainer.model.register_forward_hook(gather)
+    prepare_trainer(trainer, make_sampler).train()
+    assert found[0].tolist() == [[5], [6], [6], [6]]
+
+
+def test_a_step_gathers_unequal_rows_without_padding(tmp_path):
+    job(2, gather_in_a_step, tmp_path)
+
+
 def warnings_and_refusals(folder):
     for name, unit in UNITS.items():
         trainer = prepare_trainer(new_trainer(name, folder, gradient_accumulation_steps=3), make_sampler)
@@ -155,6 +169,30 @@ def warnings_and_refusals(folder):
 
 def test_a_trainer_that_averages_each_batch_is_warned_of_and_what_cannot_apply_is_refused(tmp_path):
     job(2, warnings_and_refusals, tmp_path)
+
+
+def on_batches_that_are_lists(folder):
+    import transformers
+
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs[0]).mean()
+
+    def new(**changes):
+        args = transformers.TrainingArguments(**settings(folder, max_steps=1, **changes))
+        trainer = Own(torch.nn.Linear(1, 1, False), args, lambda ids: [torch.tensor(ids)[:, None] / 100])
+        trainer.train_dataset = list(range(len(LENGTHS)))
+        return trainer
+
+    with refused(UserWarning, 'pass loss_mean_over="samples"'):
+        prepare_trainer(new(gradient_accumulation_steps=6), make_sampler).train()
+    trainer = prepare_trainer(new(gradient_accumulation_steps=6), make_sampler, loss_mean_over="samples")
+    mean = make_sampler(None, 0, 6).batch_at(0).float().mean().item() / 100
+    assert first_step(trainer)[0].item() == pytest.approx(mean)
+
+
+def test_a_batch_need_not_be_a_dict(tmp_path):
+    job(1, on_batches_that_are_lists, tmp_path)
 
 
 def out_of_memory(folder):
