@@ -118,11 +118,12 @@ def test_a_run_resumes_from_any_batch(folder, kind, workers):
 
 @on_two_ranks()
 def test_released_loader_states_go_on_with_the_same_batches(folder):
-    earlier = dict(unbroken("shuffle", folder, max_steps=1).saved)[ACCUMULATION]
+    earlier = torch.load(unbroken("shuffle", folder, max_steps=1).saved[-1][1], weights_only=True)
+    del earlier["loops"]["fit_loop"]["state_dict"]["combined_loader"]  # Lightning's own copy of the states
     rank, path = dist.get_rank(), folder / f"{dist.get_rank()}.ckpt"
     for kind in KINDS:
         saved = saved_run(kind)
-        torch.save(torch.load(earlier, weights_only=True) | saved["lightning"], path)
+        torch.save(earlier | saved["lightning"], path)
         fit(run := Run(kind, folder, saved["batches"][rank][:SAVED_AFTER]), path)
         assert run.seen == saved["batches"][rank], kind
 

@@ -11,6 +11,7 @@ from torch.utils.data import ChainDataset, DataLoader
 
 from gpusampler import (
     CurriculumSampler,
+    DataSampler,
     DistributedRandomSampler,
     Linear,
     Metric,
@@ -337,6 +338,21 @@ def test_a_run_goes_on_through_continue_from_and_reaches_max_steps(folder, name)
         assert train(run, checkpoint, trainer).state.global_step == steps
 
     check_takeover(train_steps, functools.partial(state_by_recipe, "From a Trainer checkpoint"), folder)
+
+
+@on_two_ranks()
+def test_exact_epochs_after_a_takeover_are_not_cut_short(folder):
+    def make_sampler(dataset, batch_size, grad_accum_steps, exact=True):
+        sampler = DataSampler(N, batch_size=batch_size, grad_accum_steps=grad_accum_steps, exact_epochs=exact)
+        return sampler.continue_from(state) if exact else sampler
+
+    first = unbroken(None, folder, make_sampler=functools.partial(make_sampler, exact=False), max_steps=1)
+    state = state_by_recipe("From a Trainer checkpoint", checkpoint := first.saved[0][1])
+    with refused(ValueError, "set max_steps to 4, where this epoch ends, plus 3 for each"):
+        train(Run(None, folder), checkpoint, make_sampler=make_sampler)
+    train(run := Run(None, folder), checkpoint, make_sampler=make_sampler, max_steps=4)
+    dist.all_gather_object(seen := [None, None], flat(run.seen))
+    assert sorted(flat(seen)) == list(range(N))
 
 
 @on_two_ranks()

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from unittest import mock
 
 from gpusampler.runtime.cursor import Place
+from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.index import IndexSampler
 from gpusampler.trainers.loader import Loader, check_map_style
 from gpusampler.trainers.requirements import check_accumulation, check_agreement
@@ -212,10 +213,19 @@ class Training:
             )
         state, before = checkpoints.read(folder)
         loader.load_state_dict(state)
-        if (now := self._steps_per_epoch(loader)) != before and self._trainer.args.max_steps <= 0:
+        if self._trainer.args.max_steps > 0:
+            return
+        sampler, now = loader._progress.control.sampler, self._steps_per_epoch(loader)
+        if now != before:
             raise ValueError(
                 f"an epoch had {before} steps in {folder} and now has {now}, so Trainer would miscount the "
                 "epochs that are done; set max_steps for this resume"
+            )
+        if isinstance(sampler, DataSampler) and (shift := sampler._start.shift) % now:
+            raise ValueError(
+                "exact epochs count from the step of a takeover, so Trainer would stop inside one; set "
+                f"max_steps to {(loader.epoch + 1) * now + shift}, where this epoch ends, plus {now} for "
+                "each further epoch"
             )
 
 
