@@ -87,7 +87,7 @@ def read_lengths(
     if column.is_float or unit > 1:
         data = column.values.data
         refuse(given, "be finite", data.isinf(), kept, _MEND)
-        ints = (data.double().nan_to_num_(0, 0, 0) * unit).round_().clamp_(-1, 2**62).long()
+        ints = (data.double() * unit).nan_to_num_(0, 0, 0).round_().clamp_(-1, 2**62).long()
         column = Column.load(backend, given._replace(data=ints), kept)
     least, most, longest = (
         int(column.value_of(column.least)),
@@ -105,7 +105,8 @@ def read_lengths(
     if most > longest and not items.too_long:
         refuse_beyond(1, longest, "be at most 2^28" + " thousandths" * (unit > 1), _MEND)
     elif most > longest and items.too_long == "error":
-        way_out = f'{CUT_THEM}, raise max_tokens, or pass too_long="alone" or, for training, "drop"'
+        way_out = f"{CUT_THEM}, " * (unit == 1)
+        way_out += 'raise max_tokens, or pass too_long="alone" or, for training, "drop"'
         refuse_beyond(1, longest, f"be at most {longest / unit:.9g} to fit a batch", way_out)
     elif most > longest:
         too_long = backend.zeros(len(given.data), torch.int16)

@@ -109,25 +109,25 @@ def load(
     """
     # The rule comes first, since it decides which of a source's arrays count.
     if different := states.differences(state, {key: config[key] for key in ("rule", "repeats")}):
-        raise _refusal("; ".join(different))
+        raise _refusal(saved, "; ".join(different))
     if saved.sources != stream.described():
-        raise _refusal(_other_sources(saved, stream))
+        raise _refusal(saved, _other_sources(saved, stream))
     try:
         started, step = takeover.going_on(stream, saved.start, saved.sources), saved.ledger.step
     except takeover.MembersDiffer as error:
-        raise _refusal(f"source {error.args[0]!r} had other samples or another schedule") from None
+        raise _refusal(saved, f"source {error.args[0]!r} had other samples or another schedule") from None
     ledger = takeover.signed_ledger(started, step)
     setting = takeover.signed_setting(started, ledger)
     begun = saved.done or (saved.dealt.span == "stretch" and step > saved.dealt.first)
     if ledger.position != saved.ledger.position or (begun and setting.items != saved.setting.items):
-        raise _refusal(f"the global batch differs before step {step}{advice}")
+        raise _refusal(saved, f"the global batch differs before step {step}{advice}")
     for name, own, theirs in zip(stream.names, ledger.laps, saved.ledger.laps, strict=True):
         if own != theirs and ledger.shares == saved.ledger.shares:
-            raise _refusal(f"source {name!r} had other samples or another schedule before step {step}")
+            raise _refusal(saved, f"source {name!r} had other samples or another schedule before step {step}")
     if ledger.shares != saved.ledger.shares:
-        raise _refusal(f"the weights differ before step {step}")
+        raise _refusal(saved, f"the weights differ before step {step}")
     if saved.done and text(setting) != text(saved.setting):
-        raise _refusal(f"the schedules differ at step {step}, which has begun")
+        raise _refusal(saved, f"the schedules differ at step {step}, which has begun")
     return started
 
 
@@ -145,7 +145,7 @@ def batches_done(saved: Saved, dealt: Dealt, accumulation: int) -> int:
             f"and here it is {dealt.order or 'usual'!r}; save between steps to change that"
         )
     if dealt.span and saved.ledger.step > saved.dealt.first and dealt[1:] != saved.dealt[1:]:
-        raise _refusal(f"the global batch differs in the {dealt.span} that has begun")
+        raise _refusal(saved, f"the global batch differs in the {dealt.span} that has begun")
     return done
 
 
@@ -162,8 +162,12 @@ def _other_sources(saved: Saved, stream: BlendStream) -> str:
     return f"source {name!r} has other ids, exclusions, metric values, lengths or labels"
 
 
-def _refusal(why: str) -> ValueError:
+def _refusal(saved: Saved, why: str) -> ValueError:
+    dealt = saved.dealt
+    later = dealt.span and saved.ledger.step > dealt.first
     return ValueError(
-        f"state is from other data or another configuration: {why}. To go on under these arguments, use "
-        "continue_from"
+        f"state is from other data or another configuration: {why}. To go on under these arguments, "
+        + f"train to step {dealt.stop} under the old ones, where its {dealt.span} ends, and then "
+        * bool(later)
+        + "use continue_from"
     )

@@ -103,7 +103,7 @@ def _losses(source: SourceOrder, items: Items, lost: float, kept: int) -> list[s
         return []
     return [
         f'too_long="{items.too_long}" loses {lost / (lost + kept):.1%} of the tokens of source '
-        f"{source.name!r}. To train on them, {CUT_THEM}, or raise max_tokens"
+        f"{source.name!r}. To train on them, raise max_tokens or, for text, {CUT_THEM}"
     ]
 
 

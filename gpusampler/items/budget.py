@@ -30,6 +30,8 @@ class TokenBudget(Rule):
     _refuses = frozenset({"repeats", "split_batches"})
 
     def __post_init__(self) -> None:
+        if callable(self.max_tokens):
+            raise TypeError("max_tokens must be a number; for a warm-up, give Packed a Discrete of rows")
         budget = checks.number("max_tokens", self.max_tokens)
         if budget == int(budget):
             budget = checks.integer("max_tokens", int(budget), 1, MAX_TOKENS)

@@ -55,9 +55,10 @@ class DistinctLabels(Items):
             ]
         if larger := int((wanted > batches).sum()):
             warnings.append(
-                f"a label gives one group a batch, so a lap of source {self._source!r} shows only "
-                f"{cells.sum() / wanted.sum():.0%} of its groups, and {larger:,} of its labels go on in the "
-                "next. For their samples to come as often as the others, lower groups or raise size"
+                f"{larger:,} labels of source {self._source!r} have more groups than a lap has batches, and "
+                f"give only one to each. So a lap shows {cells.sum() / wanted.sum():.0%} of the groups, and "
+                "those labels go on in the next. For their samples to come as often as the others, lower "
+                "groups"
             )
         return Plan(batches, batches * self._groups * self._size, columns, warnings)
 

@@ -49,6 +49,8 @@ class Packed(TokenBudget):
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self)["mix_lengths"] = checks.flag("mix_lengths", self.mix_lengths)
+        if callable(self.rows) and not isinstance(self.rows, Discrete):
+            raise TypeError(f"rows must be an int, or a Discrete of ints for a warm-up; found {self.rows!r}")
         if not isinstance(self.rows, Discrete):
             vars(self)["rows"] = checks.integer("rows", self.rows, 1, 2**28)
         for _, rows in self.rows._changes() if isinstance(self.rows, Discrete) else ():

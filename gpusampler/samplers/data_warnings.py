@@ -37,6 +37,9 @@ def about(
             if why := wrong_units(metric, most):
                 yield f"metric {key!r} of source {sources.names[number]!r} {why}"
     yield from merged(stream.warnings)
+    first, others = stream.sources[0], len(stream.sources) > 1
+    if first.items.reads == "labels" and first.items.joins_laps and not (first.labels or others):
+        yield "the only source has no labels, so Grouped makes random batches. Pass Source(data, labels=...)"
     yield from _about_batches(stream, deal, split="split_batches" in options.used)
     if options.shared["balance"] == 1 and all(items == deal.world_size for _, items in options.step_items):
         yield (

@@ -28,6 +28,7 @@ from gpusampler.tokens import Pieces, TokenFiles, Windows
 
 STATS = ("drawn", "laps", "pool")
 """What `stats` reports for each source, beside its metrics."""
+_BY_DOCUMENT = ". For Pieces, index values of whole documents by pieces.document_ids()"
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Source:
                 "shuffle must be True for a source with metrics, whose samples come by difficulty"
             )
         for name, metric in self._metrics.items():
-            _one_each(f"metric {name!r}", metric._values, self._size)
+            _one_each(f"metric {name!r}", metric._values, self._size, _BY_DOCUMENT * bool(self._cut))
             if name in STATS:
                 raise ValueError(
                     f"a metric must not be named {name!r}, which stats() uses for something else"
@@ -183,10 +184,10 @@ def _ids(name: str, value: Any, size: int) -> Tensor:
     return ids
 
 
-def _one_each(name: str, values: Tensor, size: int) -> Tensor:
+def _one_each(name: str, values: Tensor, size: int, hint: str = "") -> Tensor:
     if len(values) != size:
         raise ValueError(
             f"{name} must have one value for each of the {size:,} samples of data, kept or not; found "
-            f"{len(values):,}"
+            f"{len(values):,}{hint}"
         )
     return values

@@ -66,7 +66,7 @@ def test_no_label_comes_twice_in_a_batch_and_each_lap_shows_every_sample(counts,
 def test_a_label_too_large_for_a_lap_goes_on_in_the_next():
     labels = labels_of([60, *[2] * 10])
     with pytest.warns(
-        UserWarning, match="shows only 50% of its groups, and 1 of its labels go on in the next"
+        UserWarning, match="1 labels .* shows 50% of the groups, and those labels go on in the next"
     ):
         sampler = distinct(labels, 2, 2)
     laps = [flat(sampler) for _ in range(6)]

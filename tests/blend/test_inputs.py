@@ -97,6 +97,8 @@ BAD = {
     r"a flat list of tokens a sample; found shape \[1, 7\]": lambda: with_lengths([torch.ones(1, 7)]),
     r"lengths must have shape \[n\]": lambda: with_lengths(np.ones((2, 5), int)),
     "max_tokens must be from 1 to 268435456; found 268435457": lambda: Packed(2**28 + 1),
+    "rows must be an int, or a Discrete": lambda: Packed(8, rows=Linear(1, 4, 9)),
+    "for a warm-up, give Packed a Discrete of rows": lambda: Packed(Discrete([8, 16], [4])),
     "max_samples must be at least 1; found 0": lambda: Packed(8, max_samples=0),
     "too_long must be .*; found 'cut'": lambda: Padded(8, too_long="cut"),
     "multiple_of must be from 1 to 8; found 9": lambda: Padded(8, multiple_of=9),
@@ -258,3 +260,19 @@ def test_so_does_a_hugging_face_column_after_select_and_shuffle():
 
 def test_indices_address_the_concatenation_of_the_sources():
     assert sorted(flat(make([Source(4, ids=[1]), 0, Source(5, exclude=[0, 1])]))) == [1, 6, 7, 8]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_real_lengths_are_never_written_to_and_may_be_read_in_inference_mode(backend, dtype):
+    lengths = np.array([2.5, np.nan, 5.5], dtype)
+    with torch.inference_mode():
+        assert sorted(flat(with_lengths(lengths, exclude=[1]))) == [0, 2]
+    assert np.array_equal(lengths, [2.5, np.nan, 5.5], equal_nan=True)
+
+
+def test_a_state_inside_an_exact_epoch_says_where_other_arguments_can_take_over():
+    (old := make(20, exact_epochs=True)).seek(2)
+    with pytest.raises(
+        ValueError, match="train to step 5 under the old ones, where its epoch ends, and then use"
+    ):
+        make(20, batch_size=5, exact_epochs=True).load_state_dict(old.state_dict())

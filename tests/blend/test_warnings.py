@@ -103,13 +103,18 @@ CASES = {
     ),
     "one label twice": (
         lambda: labelled([40] * 100, Grouped(4, 8)),
-        lambda: (labelled([40] * 100, Grouped(4, 4)), blend(4000, None, Grouped(4, 8))),
+        lambda: (labelled([40] * 100, Grouped(4, 4)), blend([4000, 4000], None, Grouped(4, 8))),
         "about 22% of the batches will have two groups of one label.*distinct=True",
+    ),
+    "no labels": (
+        lambda: blend(32, None, Grouped(4, 8)),
+        lambda: blend([16, 16], None, Grouped(4)),
+        "the only source has no labels",
     ),
     "a large label": (
         lambda: labelled([7, 1, 1, 1], Grouped(1, 2, distinct=True)),
         lambda: labelled([3, 1, 1, 1], Grouped(1, 2, distinct=True)),
-        "shows only 60% of its groups, and 1 of its labels go on in the next",
+        "1 labels of source '0' have more groups than a lap has batches.* shows 60% of the groups",
     ),
     "classes as sources": (
         lambda: blend([40] * 128, None, Grouped(4, 16), grad_accum_steps=8),
