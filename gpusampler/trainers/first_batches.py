@@ -40,15 +40,16 @@ class FirstBatches:
             return
         self._over_budget = True
         cause = (
-            "The collator pads further than Padded allows for: pad to the longest sample, and give Padded "
+            "the collator pads further than Padded allows for: pad to the longest sample, and give Padded "
             "the collator's multiple_of"
             if sampler._pads
-            else "The collator pads, and Packed counts no padding: use Padded, or a collator that joins the "
+            else "the collator pads, and Packed counts no padding: use Padded, or a collator that joins the "
             "samples, as TRL's does with padding_free=True"
         )
         warnings.warn(
             f"a batch of {samples} samples has {tokens:,} input_ids, for a budget of {budget:,} tokens. "
-            f"{cause}. If that is not the cause, the sampler's lengths are not those of input_ids",
+            "Either the sampler's lengths are not those of input_ids, as where a sample makes a pair of "
+            f"rows, or {cause}",
             stacklevel=4,
         )
 

@@ -201,6 +201,8 @@ def _check_dataset(dataset: Any, control: Control) -> None:
                 f"The sampler has {len(sizes):,} sources, so pass their ConcatDataset. If one dataset that "
                 "is a list was taken for them, give it to the sampler as Source(dataset)"
             )
+        elif isinstance(dataset, Mapping):
+            remedy = "If this dict holds datasets, pass ConcatDataset(datasets.values())"
         raise ValueError(
             f"dataset must have the {control.samples:,} samples that the sampler was built for; found "
             f"{len(dataset):,}. {remedy}"

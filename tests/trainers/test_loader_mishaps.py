@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from gpusampler import (
     CurriculumSampler,
@@ -186,6 +186,13 @@ def test_batches_of_batches_warn(kind):
         next(iter(DataLoader(torch.arange(N), 2, sampler=SAMPLERS[kind]())))
     assert next(iter(DataLoader(torch.arange(N), None, sampler=SAMPLERS[kind]()))).shape == (4,)
     assert next(iter(DataLoader(range(N), 2, sampler=DistributedRandomSampler(N)))).shape == (2,)
+
+
+def test_a_dict_of_datasets_is_told_how_to_join_them():
+    sampler = DataSampler(datasets := {"a": range(N)}, batch_size=4)
+    with pytest.raises(ValueError, match=r"found 1. .* pass ConcatDataset\(datasets.values\(\)\)"):
+        Loader(datasets, sampler)
+    assert len(Loader(ConcatDataset(datasets.values()), sampler)) == 10
 
 
 def check_layouts():

@@ -119,7 +119,7 @@ def test_a_run_resumes_from_any_step(folder, kind, workers):
         weights.append(train(run, checkpoint, **WORKERS if workers else {}).model.layer.weight.item())
 
     check_resumes(train_and_weigh, kind, folder, 3 if workers else 1, finished=False)
-    assert workers or len(set(weights)) == 1  # So dropout's generator was restored as usual.
+    assert len(set(weights)) == 1  # So dropout's generator was restored as usual.
 
 
 @on_two_ranks()

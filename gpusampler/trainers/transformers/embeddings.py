@@ -20,6 +20,10 @@ class EmbeddingTraining(Training):
         "batch_sampler": "batch_sampler",
         "multi_dataset_batch_sampler": "proportional",
     }
+    _why_not_those = (
+        "the sampler decides the batches: remove the argument, and for no duplicates give the sampler "
+        "Grouped(1, groups=n, distinct=True)"
+    )
 
     @staticmethod
     def fits(package: str, name: str) -> bool:

@@ -55,6 +55,10 @@ class Evaluation:
             raise ValueError("eval_batch_size must be left out under tensor or context parallelism")
         self._trainer, self._batch_size, self._mean_over = trainer, batch_size, mean_over
         self._persistent: dict[str | None, tuple[Any, EvalLoader]] = {}
+        datasets = trainer.eval_dataset
+        for dataset in datasets.values() if isinstance(datasets, dict) else [datasets]:
+            if dataset is not None:  # What is wrong with it should not come out only after an epoch.
+                self._new_loader(dataset, self._lengths(dataset))
 
     def install(self) -> None:
         for name in _HOOKS:
@@ -73,15 +77,20 @@ class Evaluation:
         return self._persistent[name][1]
 
     def get_test_dataloader(self, test_dataset: Any) -> EvalLoader:
-        check_map_style(test_dataset)
-        trainer = self._trainer
+        trainer, lengths = self._trainer, self._lengths(test_dataset)
         own = type(trainer).get_test_dataloader(trainer, test_dataset)
-        lengths = self._lengths(test_dataset)
-        loader = EvalLoader(own.dataset, self._batch_size, lengths=lengths, **stock.loader_options(own))
+        loader = self._new_loader(own.dataset, lengths, **stock.loader_options(own))
         trainer.accelerator.prepare_data_loader(loader)
         return loader
 
+    def _new_loader(self, dataset: Any, lengths: Any, **options: Any) -> EvalLoader:
+        try:
+            return EvalLoader(dataset, self._batch_size, lengths=lengths, **options)
+        except ValueError as error:
+            raise ValueError(f"eval_batch_size cannot serve the evaluation data: {error}") from None
+
     def _lengths(self, dataset: Any) -> Any:
+        check_map_style(dataset)
         if not len(dataset) or isinstance(dataset, WITH_LENGTHS):
             return None
         if isinstance(first := dataset[0], Mapping) and np.ndim(first.get("input_ids", [[]])[:1]) == 1:
@@ -91,7 +100,8 @@ class Evaluation:
         if isinstance(self._batch_size, Packed | Padded):
             raise ValueError(
                 f"eval_batch_size={type(self._batch_size).__name__} needs samples with input_ids, each one "
-                "flat list of tokens, to know their lengths; tokenize the dataset first, or pass an int"
+                "flat list of tokens, to know their lengths. For other samples, such as the pairs of "
+                "DPOTrainer and RewardTrainer, pass an int"
             )
         return None
 

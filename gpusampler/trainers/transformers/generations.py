@@ -59,8 +59,8 @@ class GenerationTraining(Training):
         if (repeats := getattr(sampler, "_repeats", None)) != trainer.num_generations:
             raise ValueError(
                 f"make_sampler must return a DataSampler or a RateSampler with "
-                f"repeats={trainer.num_generations}, the trainer's num_generations; found "
-                f"{type(sampler).__name__} with {repeats=}"
+                f"repeats={trainer.num_generations}, the trainer's num_generations, and no token budget, "
+                f"which {type(trainer).__name__} cannot take; found {type(sampler).__name__} with {repeats=}"
             )
         found = sampler.batch_size, len(sampler) // sampler.steps_per_epoch
         if found != (rows, 1):

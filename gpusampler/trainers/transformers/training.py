@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
 
+import torch
+
 from gpusampler.runtime.cursor import Place
 from gpusampler.samplers.data import DataSampler
 from gpusampler.samplers.index import IndexSampler
@@ -30,6 +32,7 @@ class Training:
         "group_by_length": False,
         "dataloader_in_order": True,
     }
+    _why_not_those = "the sampler decides the order"
 
     @staticmethod
     def fits(package: str, name: str) -> bool:
@@ -68,7 +71,7 @@ class Training:
         stock.check_internals(trainer, self._internals)
         if trainer.train_dataset is not None:
             check_map_style(trainer.train_dataset)
-        stock.check_arguments(trainer.args, self._sampling_arguments, "the sampler decides the order")
+        stock.check_arguments(trainer.args, self._sampling_arguments, self._why_not_those)
         if getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_size", 1) > 1:
             raise ValueError(
                 "sp_size must be 1: with sequence parallelism one batch serves several steps, so the loader "
@@ -114,6 +117,9 @@ class Training:
             self._check_retry(loader)
         if self._checkpoint is not None and not self._trainer.args.ignore_data_skip:
             self._restore(loader, Path(self._checkpoint))
+        # Starting a pass draws the workers' seed. From torch's own generator, that would shift dropout and
+        # sampling in a resumed run, whose passes start at other steps.
+        loader.generator = torch.Generator().manual_seed((torch.initial_seed() + loader.step) % 2**64)
         check_agreement(loader._progress, self._trainer.accelerator.num_processes)
         return _TrainerEpoch(loader, self._batches_an_epoch(loader))
 

@@ -144,6 +144,7 @@ def classify_while_training(folder):
         trainer.evaluate([{"text": "w5"}])
     for changes, batch_size, pattern in (
         ({}, 0, "eval_batch_size, unless it is Packed or Padded, must be"),
+        ({}, Padded(17), "eval_batch_size cannot serve the evaluation data: .* at most 17 to fit a batch"),
         ({"include_for_metrics": ["loss"]}, 8, 'include_for_metrics must not have "loss"'),
     ):
         with refused(ValueError, pattern):

@@ -127,6 +127,34 @@ def test_the_prompts_are_those_of_a_plain_loop_through_a_kill_and_a_resume(tmp_p
         ]
 
 
+def weights_after_a_resume(folder):
+    def weights(checkpoint):
+        sizes = {"per_device_train_batch_size": ROWS, "max_steps": 7, "learning_rate": 0.1}
+        trainer = new_trainer(
+            "GRPO", folder, save_strategy="no" if checkpoint else "steps", save_steps=2, **sizes
+        )
+        prepare_trainer(trainer, lambda *sizes: sampler_of("rates", *sizes)).train(checkpoint)
+        return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).tolist()
+
+    assert weights(None) == weights(str(folder / "checkpoint-2"))
+
+
+def test_a_resume_inside_an_epoch_generates_the_same_completions(tmp_path):
+    job(1, weights_after_a_resume, tmp_path)
+
+
+def resume_the_same_trainer(folder):
+    sizes = {"per_device_train_batch_size": ROWS, "num_iterations": 2, "max_steps": 4}
+    trainer = new_trainer("GRPO", folder, folder / "log", save_strategy="steps", save_steps=1, **sizes)
+    prepare_trainer(trainer, lambda *sizes: sampler_of("blend", *sizes)).train()
+    trainer.train(str(folder / "checkpoint-1"))
+
+
+def test_a_trainer_that_goes_back_into_a_generation_does_not_train_on_its_last_completions(tmp_path):
+    job(1, resume_the_same_trainer, tmp_path)
+    assert [prompts for (prompts,) in notes(tmp_path / "log")] == expected("blend")[:2] * 2
+
+
 def own_rates_and_refusals(folder):
     def rated(*sizes, **changes):
         return sampler_of("rates", *sizes, **changes)

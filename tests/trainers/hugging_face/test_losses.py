@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from gpusampler import DataSampler, Packed, Padded, Source, prepare_trainer
 from tests.trainers.hugging_face.jobs import WORDS, job, model, on, settings, tokenizer
+from tests.trainers.recipes import recipe
 from tests.trainers.runs import needs, refused
 
 pytestmark = needs("accelerate", "transformers", "trl", "datasets")
@@ -120,6 +121,27 @@ def test_so_has_the_short_step_of_an_exact_epoch(tmp_path):
     (ids, gradient), _ = job(2, short_step, tmp_path)
     [(right_gradient, _)] = job(1, short_step, tmp_path, ids)
     assert (gradient - right_gradient).norm() < 1e-4 * right_gradient.norm()
+
+
+def dpo_by_the_guide(folder):
+    def note(batch):
+        sizes.append((batch := collate(batch))["input_ids"].numel())
+        return batch
+
+    trainer, sizes = new_trainer("DPO", folder, gradient_accumulation_steps=6), []
+    collate, trainer.data_collator, trainer.eval_dataset = trainer.data_collator, note, trainer.train_dataset
+    exec(recipe("Preference pairs"), {"trainer": trainer, "max_tokens": 96})
+    assert 80 < max(sizes) <= 96
+    loss = trainer.evaluate()["eval_loss"]
+    assert loss == pytest.approx(
+        prepare_trainer(trainer, make_sampler, eval_batch_size=1).evaluate()["eval_loss"]
+    )
+    with refused(ValueError, "the pairs of DPOTrainer and RewardTrainer, pass an int"):
+        prepare_trainer(trainer, make_sampler, eval_batch_size=Padded(96))
+
+
+def test_the_guides_lengths_of_pairs_keep_dpo_within_its_budget(tmp_path):
+    job(1, dpo_by_the_guide, tmp_path)
 
 
 def gather_in_a_step(folder):
