@@ -6,12 +6,12 @@
 // each column. The kind of items says what the columns mean, but for the first two: a plan may count its
 // samples in another order than the ids have, and its samples from CELL_STARTS[c] on stand at CELL_PLACES[c].
 struct Columns {
-  enum Word { FIRST_BIT, BITS, MASK, COUNT, COLUMN_WORDS };
+  enum Word { FIRST_BIT, BITS, MASK, LENGTH, COLUMN_WORDS };
   enum Column { CELL_STARTS, CELL_PLACES, OWN };
 
   const u64* words;
 
-  INLINE u64 count(int column) const { return words[COLUMN_WORDS * column + COUNT]; }
+  INLINE u64 count(int column) const { return words[COLUMN_WORDS * column + LENGTH]; }
 
   INLINE u64 at(int column, u64 i) const {
     const u64* about = words + COLUMN_WORDS * column;
