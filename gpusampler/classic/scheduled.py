@@ -11,7 +11,7 @@ from gpusampler.classic.windows import StepLayout
 from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.placement import Placement
-from gpusampler.runtime.readahead import EvenDraw, Items, read_ahead
+from gpusampler.runtime.readahead import EvenDraw, Handful, read_ahead
 from gpusampler.runtime.stepped import FixedBatchSampler
 from gpusampler.runtime.timeline import Timeline
 from gpusampler.schedules import abridged
@@ -58,7 +58,7 @@ class ScheduledStream(Generic[S]):
 
     def batches(
         self, seed: int, batch: GlobalBatch, position: int, count: int, on_device: bool
-    ) -> Iterator[Items]:
+    ) -> Iterator[Handful]:
         """Yield a rank's next `count` batches, a few at a time. Feedback keeps each to its own step."""
         feedback = self.timeline.feedback
         while count:
@@ -102,6 +102,6 @@ class ScheduledSampler(FixedBatchSampler, Generic[S]):
         self._scheduled.restore(state)
         return found
 
-    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
+    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Handful]:
         position = start.epoch * self._epoch_length + start.position
         return self._scheduled.batches(start.seed, self._batch, position, count, on_device)

@@ -85,9 +85,9 @@ class Deal:
     def whole_steps(self, stream: BlendStream, seed: int, step: int, count: int) -> tuple[Tensor, Array]:
         """Return the indices of all ranks in `count` steps, and a row of the batches' sizes for each step."""
         blocks: list[Block] = []
-        while left := count * self.batches - sum(block.items for block in blocks):
+        while left := count * self.batches - sum(block.batches for block in blocks):
             blocks.append(self.draw(stream, seed, step + count - left // self.batches, Seats(), left))
-        sizes = np.concatenate([np.broadcast_to(block.sizes or 1, block.items) for block in blocks])
+        sizes = np.concatenate([np.broadcast_to(block.sizes or 1, block.batches) for block in blocks])
         indices = stream.backend.join([each.indices for each in blocks]) if blocks[1:] else blocks[0].indices
         return indices, sizes.reshape(count, -1)
 

@@ -22,8 +22,8 @@ class Split(Deal):
         micro_batch, rank = np.divmod(seats.first + seats.stride * np.arange(count), self.world_size)
         first, last = micro_batch[[0, -1]].tolist()
         whole = Deal(1, self.accumulation).draw(stream, seed, step, Seats(first), last - first + 1)
-        sizes = np.broadcast_to(whole.sizes or 1, whole.items)
-        own = micro_batch[micro_batch < first + whole.items] - first
+        sizes = np.broadcast_to(whole.sizes or 1, whole.batches)
+        own = micro_batch[micro_batch < first + whole.batches] - first
         each = sizes[own] // self.world_size
         starts = (sizes.cumsum() - sizes)[own] + rank[: len(own)] * each
         return parts_of(stream, whole.indices, starts, starts + each)

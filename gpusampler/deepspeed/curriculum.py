@@ -21,7 +21,7 @@ from gpusampler.runtime import state as states
 from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.placement import Device, Placement
-from gpusampler.runtime.readahead import EvenDraw, Items
+from gpusampler.runtime.readahead import EvenDraw, Handful
 from gpusampler.runtime.sampler import check_seed
 from gpusampler.runtime.shutdown import guarded
 from gpusampler.runtime.timeline import Reading, Timeline
@@ -113,7 +113,7 @@ class ConfiguredCurriculum(ScheduledStream[CurriculumStream]):
         row = dict(zip(self.names, self.timeline.at(step), strict=False))
         return {name: row[name] for name in self.schedulers}
 
-    def micro_batches(self, position: int, count: int) -> Iterator[Items]:
+    def micro_batches(self, position: int, count: int) -> Iterator[Handful]:
         """Yield this rank's part of `count` micro-batches from a position of the run, a few at a time."""
         return guarded(self.batches(self.seed, self.batch, position, count, on_device=False))
 

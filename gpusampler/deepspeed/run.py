@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpusampler.deepspeed.curriculum import ConfiguredCurriculum
-from gpusampler.runtime.readahead import Items
+from gpusampler.runtime.readahead import Handful
 
 
 @dataclass
@@ -42,7 +42,7 @@ class TrainingRun:
         rank, ranks = self.curriculum.batch.rank, self.curriculum.batch.world_size
         return round(rank * length / ranks), round((rank + 1) * length / ranks)
 
-    def micro_batches(self, position: int) -> Iterator[Items]:
+    def micro_batches(self, position: int) -> Iterator[Handful]:
         """Yield this rank's part of all micro-batches from a position on, a few at a time."""
         rest = self.total % self.round
         whole = self.total - rest
@@ -76,7 +76,7 @@ class Reader:
         self._items.clear()  # so that iterators come back for more
         self._waiting = iter(self._items)
         self._end = position
-        self._blocks: Iterator[Items] | None = None
+        self._blocks: Iterator[Handful] | None = None
 
     def __iter__(self) -> Iterator[list[int]]:
         return itertools.chain.from_iterable(iter(self._refill, None))

@@ -108,9 +108,9 @@ def _tokens(stream: BlendStream, deal: Deal, seed: int, steps: range, rows: int)
     stride = max(deal.batches // batches, 1)  # Under balance, a step's first batches are its cheapest.
     block = deal.draw(stream, seed, step, Seats(stride // 2, stride), batches)
     lengths = lengths_of(stream, block.indices)
-    padded = _as_padded(stream, lengths, np.broadcast_to(block.sizes or 1, block.items))
-    room = block.items * stream.history.sizes.room_at(step) / deal.batches * stream.items.budget
-    return np.array([lengths.sum(), padded.sum(), room]) * len(steps) * deal.batches / block.items
+    padded = _as_padded(stream, lengths, np.broadcast_to(block.sizes or 1, block.batches))
+    room = block.batches * stream.history.sizes.room_at(step) / deal.batches * stream.items.budget
+    return np.array([lengths.sum(), padded.sum(), room]) * len(steps) * deal.batches / block.batches
 
 
 def _work(stream: BlendStream, deal: Deal, seed: int, spans: list[range]) -> Any:

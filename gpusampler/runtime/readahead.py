@@ -1,6 +1,6 @@
-"""Draws blocks of indices ahead of their use, and cuts them into the items that an iterator hands out.
+"""Draws blocks of indices ahead of their use, and cuts them into the batches that an iterator hands out.
 
-An *item* here is an int or a batch. Batches may all have one size, or each its own.
+Batches may all have one size, or each its own. Without batching, each int counts as a batch.
 """
 
 from __future__ import annotations
@@ -23,17 +23,18 @@ _INTS_AT_ONCE = 4096  # Python ints made in a row stay in the cache until they a
 _TENSORS_AT_ONCE = 128
 
 S = TypeVar("S", bound=Stream)
-Items = list[Any] | tuple[Any, ...]
+Handful = list[Any] | tuple[Any, ...]
+"""A few batches in a row, ready to be handed out."""
 Sizes = int | list[int] | None
 """The size of all batches but perhaps the last, or of each; None if the indices are not batched."""
 
 
 class Block(NamedTuple):
-    """The indices of `items` items in a row, on the device."""
+    """The indices of `batches` batches in a row, on the device."""
 
     indices: Tensor
     sizes: Sizes
-    items: int
+    batches: int
 
 
 @dataclass
@@ -47,18 +48,18 @@ class EvenDraw:
     batch: int | None = None
 
     @property
-    def items(self) -> int:
+    def batches(self) -> int:
         return -(-self.indices // (self.batch or 1))
 
     def __call__(self, stream: IndexStream, first: int, wanted: int) -> Block:
-        """Queue about `wanted` indices, from item number `first` on."""
+        """Queue about `wanted` indices, from batch number `first` on."""
         unit = self.batch or 1
-        items = min(max(wanted // unit, 1), self.items - first)
-        out = stream.backend.empty(min(items * unit, self.indices - first * unit))
-        if items:
+        count = min(max(wanted // unit, 1), self.batches - first)
+        out = stream.backend.empty(min(count * unit, self.indices - first * unit))
+        if count:
             origin, run, stride, skip = self.rank_slice
             stream.fill(out, self.seed, self.epoch, RankSlice(origin, run, stride, skip + first * unit))
-        return Block(out, self.batch, items)
+        return Block(out, self.batch, count)
 
 
 def read_ahead(
@@ -68,8 +69,8 @@ def read_ahead(
     *,
     on_device: bool,
     first_block: int | None = None,
-) -> Iterator[Items]:
-    """Yield `count` items, a few at a time. While one block is used, a GPU draws the next.
+) -> Iterator[Handful]:
+    """Yield `count` batches, a few at a time. While one block is used, a GPU draws the next.
 
     `using()` lends the stream, and `draw` is called as an `EvenDraw` is. Blocks start small, so that the
     first index comes at once, and grow, so that launches are few.
@@ -80,7 +81,7 @@ def read_ahead(
             backend, block = stream.backend, draw(stream, first, wanted)
             arrival = backend.hand_over(block.indices) if on_device else backend.send_to_host(block.indices)
         following = min(max(wanted, block.indices.numel()) * _GROWTH, backend.largest_block)
-        return arrival, block.sizes, first + block.items, following, backend.queues_work
+        return arrival, block.sizes, first + block.batches, following, backend.queues_work
 
     first, wanted, coming, generation = 0, first_block or FIRST_BLOCK, None, forks.generation
     while first < count:
@@ -92,7 +93,7 @@ def read_ahead(
         yield from _cut(indices, sizes)
 
 
-def _cut(indices: Any, sizes: Sizes) -> Iterator[Items]:
+def _cut(indices: Any, sizes: Sizes) -> Iterator[Handful]:
     """Yield the ints, lists of ints or tensors of an array or a tensor, a few at a time."""
     if sizes is None:
         ints = memoryview(indices)  # its `tolist` is faster than NumPy's
@@ -109,7 +110,7 @@ def _cut(indices: Any, sizes: Sizes) -> Iterator[Items]:
             yield some
 
 
-def _cut_evenly(indices: Any, batch: int) -> Iterator[Items]:
+def _cut_evenly(indices: Any, batch: int) -> Iterator[Handful]:
     tensors, whole = isinstance(indices, Tensor), len(indices) // batch * batch
     rows = indices[:whole].reshape(-1, batch)
     at_once = _TENSORS_AT_ONCE if tensors else max(1, _INTS_AT_ONCE // batch)

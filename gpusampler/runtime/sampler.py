@@ -15,12 +15,12 @@ from gpusampler.runtime import state as states
 from gpusampler.runtime.cursor import Cursor, Pass, Place
 from gpusampler.runtime.placement import Placement
 from gpusampler.runtime.ranks import Ranks
-from gpusampler.runtime.readahead import Items
+from gpusampler.runtime.readahead import Handful
 from gpusampler.runtime.sharding import refuse_second_sharding, warn_if_batched_again
 from gpusampler.runtime.shutdown import guarded
 from gpusampler.streams.base import MAX_EPOCH
 
-OpenPass = Callable[[Place], tuple[Pass, Iterator[Items]]]
+OpenPass = Callable[[Place], tuple[Pass, Iterator[Handful]]]
 """Given where a pass starts, returns the pass and its indices or batches, in blocks."""
 
 

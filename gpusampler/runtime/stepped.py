@@ -15,7 +15,7 @@ from gpusampler.runtime import state as states
 from gpusampler.runtime.cursor import Pass, Place
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.ranks import Ranks
-from gpusampler.runtime.readahead import Items
+from gpusampler.runtime.readahead import Handful
 from gpusampler.runtime.sampler import BaseSampler, check_seed
 from gpusampler.runtime.sharding import DropLast
 from gpusampler.streams.base import MAX_POSITION
@@ -40,7 +40,7 @@ class SteppedSampler(BaseSampler, Sampler[list[int]]):
         self._last_epoch = MAX_POSITION // self._epoch_length - 1
 
     @abstractmethod
-    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
+    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Handful]:
         """Yield this rank's next `count` batches, a few at a time."""
 
     @property
@@ -68,7 +68,7 @@ class SteppedSampler(BaseSampler, Sampler[list[int]]):
         """Iterate over the same batches as int64 tensors on the device, which training never waits for."""
         return self._iterate(functools.partial(self._open_pass, on_device=True))
 
-    def _open_pass(self, start: Place, on_device: bool = False) -> tuple[Pass, Iterator[Items]]:
+    def _open_pass(self, start: Place, on_device: bool = False) -> tuple[Pass, Iterator[Handful]]:
         checks.integer("epoch", start.epoch, 0, self._last_epoch)
         count = (self._epoch_length - start.position) // self._stride
         return Pass(start, self._epoch_length, self._stride, count), self._batches(start, count, on_device)

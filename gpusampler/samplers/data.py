@@ -26,7 +26,7 @@ from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.placement import Device, Placement
 from gpusampler.runtime.ranks import Ranks
-from gpusampler.runtime.readahead import Block, Items, read_ahead
+from gpusampler.runtime.readahead import Block, Handful, read_ahead
 from gpusampler.runtime.stepped import SteppedSampler
 from gpusampler.samplers import data_arguments as arguments
 from gpusampler.samplers import data_questions as questions
@@ -290,7 +290,7 @@ class DataSampler(SteppedSampler):
     def _step_at(self, place: Place) -> int:
         return super()._step_at(place) + self._start.shift
 
-    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
+    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Handful]:
         first = self._step_at(start) * self._accumulation + start.position % self._accumulation
         return read_ahead(
             self._using, functools.partial(self._draw, start.seed, first, count), count, on_device=on_device
@@ -302,9 +302,8 @@ class DataSampler(SteppedSampler):
         """Queue about `wanted` indices of the `count` batches from `origin` on, after the `first` few."""
         step, done = divmod(origin + first, self._accumulation)
         slots = self._deal.slots_a_batch(stream, self._reachable("the step of a pass", step))
-        self._warn(
-            *self._about_filler(self._deal.filler(stream, seed, step))
-        )  # Each epoch has other last rows.
+        filler = self._deal.filler(stream, seed, step)  # Each epoch has other last rows.
+        self._warn(*self._about_filler(filler))
         batches = min(max(wanted // (slots * self._samples_an_item), 1), count - first)
         return self._deal.draw(
             stream, seed, step, Seats(done * self.world_size + self.rank, self.world_size), batches

@@ -18,7 +18,7 @@ from gpusampler.runtime.cursor import Pass, Place
 from gpusampler.runtime.global_batch import MAX_BATCH
 from gpusampler.runtime.placement import Device, Placement
 from gpusampler.runtime.ranks import Ranks
-from gpusampler.runtime.readahead import EvenDraw, Items, read_ahead
+from gpusampler.runtime.readahead import EvenDraw, Handful, read_ahead
 from gpusampler.runtime.sampler import BaseSampler, check_seed
 from gpusampler.runtime.sharding import DropLast
 from gpusampler.streams.base import MAX_POSITION, MAX_SAMPLES, RankSlice
@@ -136,11 +136,11 @@ class IndexSampler(BaseSampler, DistributedSampler[int]):  # type: ignore[overri
 
     def _open_pass(
         self, start: Place, batch: int | None = None, drop_last: bool = False, on_device: bool = False
-    ) -> tuple[Pass, Iterator[Items]]:
+    ) -> tuple[Pass, Iterator[Handful]]:
         unit, count = batch or 1, self._count(start.position, self.rank)
         draw = self._draw(start, count // unit * unit if drop_last else count, batch)
         rounds = _batches(self._count(start.position, 0), unit, drop_last)
-        blocks = read_ahead(self._placement.using, draw, draw.items, on_device=on_device)
+        blocks = read_ahead(self._placement.using, draw, draw.batches, on_device=on_device)
         return Pass(start, self._epoch_length, unit * self.world_size, rounds), blocks
 
 
@@ -257,7 +257,7 @@ class Batched(Sampler[list[int]]):
         """Iterate over the same batches as int64 tensors on the device, which the host never waits for."""
         return self.sampler._iterate(functools.partial(self._open_pass, on_device=True))
 
-    def _open_pass(self, start: Place, on_device: bool = False) -> tuple[Pass, Iterator[Items]]:
+    def _open_pass(self, start: Place, on_device: bool = False) -> tuple[Pass, Iterator[Handful]]:
         return self.sampler._open_pass(start, self.batch_size, self._drop_last, on_device)
 
     def seek(self, step: int) -> None:

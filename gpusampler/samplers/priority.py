@@ -15,7 +15,7 @@ from gpusampler.runtime import state as states
 from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.placement import Device, Placement
 from gpusampler.runtime.ranks import Ranks
-from gpusampler.runtime.readahead import Items
+from gpusampler.runtime.readahead import Handful
 from gpusampler.runtime.stepped import FixedBatchSampler
 from gpusampler.samplers import updates
 from gpusampler.samplers.index import weights_array
@@ -81,7 +81,7 @@ class PrioritySampler(FixedBatchSampler):
         tree = self._placement.stream
         return tree.chances(updates.as_ids(tree.backend, indices))
 
-    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
+    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Handful]:
         for _ in range(count):
             batch: Any = self.sample()
             if not on_device:

@@ -18,7 +18,7 @@ from gpusampler.runtime.cursor import Place
 from gpusampler.runtime.global_batch import GlobalBatch
 from gpusampler.runtime.placement import Device, Placement
 from gpusampler.runtime.ranks import Ranks
-from gpusampler.runtime.readahead import EvenDraw, Items, read_ahead
+from gpusampler.runtime.readahead import EvenDraw, Handful, read_ahead
 from gpusampler.runtime.sampler import check_seed
 from gpusampler.runtime.stepped import FixedBatchSampler
 from gpusampler.samplers import rate_state, updates
@@ -142,7 +142,7 @@ class RateSampler(FixedBatchSampler):
                 "fewer workers or a smaller prefetch_factor"
             )
 
-    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Items]:
+    def _batches(self, start: Place, count: int, on_device: bool) -> Iterator[Handful]:
         # If a pass was left inside a step, that step begins again, so that steps stay the optimizer's.
         self._move_to(self._drawn - (self._drawn - start.position) % self._batch.size)
         while count:

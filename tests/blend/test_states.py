@@ -237,7 +237,9 @@ def forge(random, state):
 def check_forgeries(name, seed, count):
     random, make, state, accepted = Random(seed), RUNS[name][0], saved(run(name)[0]), 0
     sampler, kept = make(), set(flat(take(endless(make()), 600)))
-    for _ in range(count):
+    for tried in range(1000):
+        if tried >= count and accepted:  # Most are refused, and in an exact epoch nearly all.
+            break
         forged = forge(random, state)
         try:
             if random.random() < 0.3:

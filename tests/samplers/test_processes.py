@@ -124,7 +124,7 @@ assert not {"cupy", "deepspeed", "pyarrow", "matplotlib", "accelerate"} & set(sy
 assert not torch.cuda.is_initialized()
 running = iter(gpusampler.DistributedRandomSampler(10**12))
 next(running)
-loading = iter(gpusampler.Loader(range(9), gpusampler.DataSampler(9, batch_size=2)))
+loading = iter(gpusampler.Loader(range(10), gpusampler.DataSampler(10, batch_size=2)))
 next(loading), next(loading)
 for _ in range(4):  # busy inside torch, where Python's way of ending them would abort the process
     busy = gpusampler.PrioritySampler([1, 2], batch_size=1, steps_per_epoch=10**12)
