@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pytest
+
 ROOT = Path(__file__).resolve().parent.parent
 BEGIN, END = "<!-- benchmarks.report: begin -->", "<!-- benchmarks.report: end -->"
 NOT_PEERS = ("native", "numpy", "floor")
@@ -28,8 +30,9 @@ PACKAGES = (
     "lhotse",
     "sentence-transformers",
     "pytorch-metric-learning",
+    "megatron-core",
+    "ai2-olmo-core",
 )
-PACKAGES += ("megatron-core", "ai2-olmo-core")
 
 Result = dict[str, Any]
 Rows = dict[str, dict[str, Result]]
@@ -222,13 +225,25 @@ def chart(rows: Rows, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def run_benchmarks(root: Path, arguments: list[str], raw: Path) -> None:
-    command = [sys.executable, "-m", "pytest", *arguments, "-q", "-rs", "--benchmark-quiet"]
-    subprocess.run([*command, f"--benchmark-json={raw}"], cwd=root, check=True)
+def run_benchmarks(root: Path, files: list[str], arguments: list[str], raw: Path) -> None:
+    """Give each file a process, so that its figures do not depend on what others imported and allocated."""
+    runs, part = [], raw.with_suffix(".part")
+    for file in files:
+        command = [sys.executable, "-m", "pytest", f"benchmarks/{file}", *arguments, "-q", "-rs"]
+        done = subprocess.run([*command, "--benchmark-quiet", f"--benchmark-json={part}"], cwd=root)
+        if done.returncode != pytest.ExitCode.NO_TESTS_COLLECTED:
+            done.check_returncode()
+        if text := part.read_text(encoding="utf-8"):  # empty if every row was skipped or left out
+            runs.append(json.loads(text))
+        part.unlink()
+    if not runs:
+        raise SystemExit(f"no benchmark ran with the options {' '.join(arguments)}")
+    joined = runs[0] | {"benchmarks": [each for run in runs for each in run["benchmarks"]]}
+    raw.write_text(json.dumps(joined), encoding="utf-8")
 
 
 def run_at(revision: str, arguments: list[str], raw: Path) -> None:
-    """Build a git revision in a temporary folder, and run today's benchmarks on it."""
+    """Build a git revision in a temporary folder, and run today's `test_peers.py` on it."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         archive = ["git", "archive", "--end-of-options", revision]
@@ -238,7 +253,7 @@ def run_at(revision: str, arguments: list[str], raw: Path) -> None:
             shutil.rmtree(folder / part, ignore_errors=True)
             shutil.copytree(ROOT / part, folder / part)
         subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=folder, check=True)
-        run_benchmarks(folder, arguments, raw)
+        run_benchmarks(folder, ["test_peers.py"], arguments, raw)
 
 
 def read(raw: Path) -> tuple[Result, list[Result]]:
@@ -264,9 +279,9 @@ def main() -> None:
     if not options.reuse:
         small, only = ["--small"] * options.small, options.only or "test_"
         if options.baseline:
-            ours = ["benchmarks/test_peers.py", "-k", f"native and ({only})", *small]
-            run_at(options.baseline, ours, raw_baseline)
-        run_benchmarks(ROOT, ["benchmarks", "--ignore=benchmarks/test_gpu.py", "-k", only, *small], raw)
+            run_at(options.baseline, ["-k", f"native and ({only})", *small], raw_baseline)
+        files = sorted({path.name for path in ROOT.glob("benchmarks/test_*.py")} - {"test_gpu.py"})
+        run_benchmarks(ROOT, files, ["-k", only, *small], raw)
     machine, results = read(raw)
     rows: Rows = {}
     for result in results:
