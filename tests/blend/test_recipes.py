@@ -1,6 +1,7 @@
 """The recipes of docs/how-it-works.md, followed as a contributor would: all else must come with them."""
 
 import collections
+import sys
 import types
 
 import numpy as np
@@ -16,12 +17,13 @@ LABELS, LENGTHS = np.arange(60) ** 2 % 17, np.arange(60) * 7 % 11 + 1
 
 
 @pytest.fixture
-def page(backend):
-    names = {}
+def page(backend, monkeypatch):
+    module = types.ModuleType("recipes")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
     for _, language, code in BLOCK.findall((ROOT / "docs" / "how-it-works.md").read_text(encoding="utf-8")):
         if language == "python":
-            exec(code, names)
-    return types.SimpleNamespace(**names)
+            exec(code, vars(module))
+    return module
 
 
 def test_new_items_get_blends_ranks_resume_and_takeovers(page):
