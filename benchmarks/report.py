@@ -229,11 +229,12 @@ def run_benchmarks(root: Path, files: list[str], arguments: list[str], raw: Path
     """Give each file a process, so that its figures do not depend on what others imported and allocated."""
     runs, part = [], raw.with_suffix(".part")
     for file in files:
+        part.write_bytes(b"")  # stays empty if every row is skipped or left out
         command = [sys.executable, "-m", "pytest", f"benchmarks/{file}", *arguments, "-q", "-rs"]
         done = subprocess.run([*command, "--benchmark-quiet", f"--benchmark-json={part}"], cwd=root)
         if done.returncode != pytest.ExitCode.NO_TESTS_COLLECTED:
             done.check_returncode()
-        if text := part.read_text(encoding="utf-8"):  # empty if every row was skipped or left out
+        if text := part.read_text(encoding="utf-8"):
             runs.append(json.loads(text))
         part.unlink()
     if not runs:
